@@ -1,0 +1,69 @@
+"""A fresh global shuffle of every row each epoch, at memory speed, on the GPU or the CPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpu_shuffle.columns.categories import vocabulary as vocabulary
+    from gpu_shuffle.columns.specs import Category as Category
+    from gpu_shuffle.columns.specs import Column as Column
+    from gpu_shuffle.columns.specs import Padded as Padded
+    from gpu_shuffle.columns.specs import Ragged as Ragged
+    from gpu_shuffle.columns.specs import Stack as Stack
+    from gpu_shuffle.datasets import ShufflingDataset as ShufflingDataset
+    from gpu_shuffle.engines.buckets.engine import Buckets as Buckets
+    from gpu_shuffle.engines.cluster.engine import Cluster as Cluster
+    from gpu_shuffle.engines.resident import Resident as Resident
+    from gpu_shuffle.launching import launch as launch
+    from gpu_shuffle.loader import Loader as Loader
+    from gpu_shuffle.orders.base import Sequential as Sequential
+    from gpu_shuffle.orders.base import Shuffle as Shuffle
+    from gpu_shuffle.orders.by_length import ByLength as ByLength
+    from gpu_shuffle.orders.custom import Custom as Custom
+    from gpu_shuffle.orders.lanes import Lanes as Lanes
+    from gpu_shuffle.orders.stratified import Stratified as Stratified
+    from gpu_shuffle.orders.weighted import Weighted as Weighted
+    from gpu_shuffle.sources.parquet import Parquet as Parquet
+    from gpu_shuffle.sources.splits import split as split
+    from gpu_shuffle.sources.text.csv import Csv as Csv
+    from gpu_shuffle.sources.text.lines import Text as Text
+    from gpu_shuffle.sources.windows import Windows as Windows
+    from gpu_shuffle.torch_datasets import TorchShufflingDataset as TorchShufflingDataset
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that a program pays only for the libraries that it needs.
+_MODULES = {
+    "columns.categories": ("vocabulary",),
+    "columns.specs": ("Category", "Column", "Padded", "Ragged", "Stack"),
+    "datasets": ("ShufflingDataset",),
+    "engines.buckets.engine": ("Buckets",),
+    "engines.cluster.engine": ("Cluster",),
+    "engines.resident": ("Resident",),
+    "launching": ("launch",),
+    "loader": ("Loader",),
+    "orders.base": ("Sequential", "Shuffle"),
+    "orders.by_length": ("ByLength",),
+    "orders.custom": ("Custom",),
+    "orders.lanes": ("Lanes",),
+    "orders.stratified": ("Stratified",),
+    "orders.weighted": ("Weighted",),
+    "sources.parquet": ("Parquet",),
+    "sources.splits": ("split",),
+    "sources.text.csv": ("Csv",),
+    "sources.text.lines": ("Text",),
+    "sources.windows": ("Windows",),
+    "torch_datasets": ("TorchShufflingDataset",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

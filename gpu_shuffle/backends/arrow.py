@@ -1,0 +1,80 @@
+"""Between Arrow arrays and host vectors, without copying where Arrow's layout allows."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpu_shuffle.backends.vectors import Vector
+from gpu_shuffle.common import arrow_types
+
+
+def from_arrow(array: pa.Array) -> Vector:
+    """`array` must have a type that `arrow_types.plain` gives."""
+    type, size = array.type, len(array)
+    if isinstance(type, pa.BaseExtensionType):
+        return from_arrow(array.storage)
+    valid = _unpack_bits(array.buffers()[0], array) if array.null_count else None
+    if pa.types.is_struct(type):
+        return Vector(size, valid, children=tuple(map(from_arrow, array.flatten())))
+    if pa.types.is_fixed_size_list(type):
+        lengths = np.full(size, type.list_size) if valid is None else valid * type.list_size
+        return Vector(size, valid, offsets=offsets_of(lengths), children=(from_arrow(array.flatten()),))
+    if pa.types.is_large_list(type) or arrow_types.is_text(type):
+        offsets = _view(array.buffers()[1], np.int64, array.offset, size + 1) if size else np.zeros(1, int)
+        first, count = int(offsets[0]), int(offsets[-1] - offsets[0])
+        if valid is not None and np.diff(offsets)[~valid].any():
+            # Arrow lets a null cover values; `take` writes the array again without them.
+            return from_arrow(array.take(pa.array(np.arange(size), mask=~valid)))
+        if pa.types.is_large_list(type):
+            child = from_arrow(array.values.slice(first, count))
+        else:
+            child = Vector(count, values=_view(array.buffers()[2], np.uint8, first, count))
+        return Vector(size, valid, offsets=offsets - first if first else offsets, children=(child,))
+    if pa.types.is_boolean(type):
+        return Vector(size, valid, _unpack_bits(array.buffers()[1], array))
+    dtype, shape = arrow_types.stored_dtype(type)
+    return Vector(size, valid, _view(array.buffers()[1], np.dtype((dtype, shape)), array.offset, size))
+
+
+def to_arrow(vector: Vector, type: pa.DataType) -> pa.Array:
+    """The inverse of `from_arrow`."""
+    if isinstance(type, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(type, to_arrow(vector, type.storage_type))
+    valid = None if vector.valid is None else _pack_bits(vector.valid)
+    if pa.types.is_struct(type):
+        fields = [to_arrow(child, field.type) for child, field in zip(vector.children, type, strict=True)]
+        return pa.Array.from_buffers(type, vector.size, [valid], children=fields)
+    if arrow_types.is_list(type):
+        items = to_arrow(vector.children[0], type.value_type)
+        buffers = [valid, pa.py_buffer(vector.offsets)]
+        lists = pa.Array.from_buffers(pa.large_list(items.type), vector.size, buffers, children=[items])
+        return lists.cast(type)
+    if arrow_types.is_text(type):
+        buffers = [valid, pa.py_buffer(vector.offsets), pa.py_buffer(vector.children[0].values)]
+        return pa.Array.from_buffers(type, vector.size, buffers)
+    values = _pack_bits(vector.values) if pa.types.is_boolean(type) else pa.py_buffer(vector.values)
+    return pa.Array.from_buffers(type, vector.size, [valid, values])
+
+
+def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _view(buffer: pa.Buffer | None, dtype: Any, first: int, count: int) -> NDArray[Any]:
+    if count == 0 or buffer is None:
+        return np.empty(0, dtype)
+    return np.frombuffer(buffer, dtype, count, first * np.dtype(dtype).itemsize)
+
+
+def _unpack_bits(buffer: pa.Buffer | None, array: pa.Array) -> NDArray[np.bool_]:
+    first, skipped = divmod(array.offset, 8)
+    packed = _view(buffer, np.uint8, first, -(-(skipped + len(array)) // 8) if len(array) else 0)
+    return np.unpackbits(packed, bitorder="little")[skipped : skipped + len(array)].view(np.bool_)
+
+
+def _pack_bits(bools: Any) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(bools, bitorder="little"))

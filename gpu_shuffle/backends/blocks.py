@@ -1,0 +1,119 @@
+"""Blocks of packed rows, and what engines do with them on any back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_shuffle.backends.layout import Layout, Range, common_layout, layout_of, union
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.backends.vectors import Array, Lists, Vector
+from gpu_shuffle.common import dtypes
+
+
+class Note(NamedTuple):
+    """Something about a column's values that the user is warned of once."""
+
+    kind: str
+    column: str
+
+
+@dataclass(frozen=True)
+class Block:
+    layout: Layout
+    words: Array
+    """uint64, of shape (rows, layout.words)."""
+    lists: tuple[Lists, ...] = ()
+    notes: frozenset[Note] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.words.nbytes + sum(part.values.nbytes + part.offsets.nbytes for part in self.lists))
+
+
+def fitting_layout(guess: Layout, lanes: Sequence[Array]) -> Layout:
+    """`guess`, widened where the lanes' values lie outside its ranges."""
+    ranges: list[Range] = []
+    for lane, (slot, _), guessed in zip(lanes, guess.lanes, guess.ranges, strict=True):
+        measured = (int(lane.min()), int(lane.max())) if slot.ranged and lane.size else None
+        ranges.append(union((guessed, measured)))
+    return guess if tuple(ranges) == guess.ranges else layout_of(guess.slots, tuple(ranges))
+
+
+def take(backend: Backend, block: Block, rows: Array) -> Block:
+    lists = tuple(take_lists(backend, part, rows) for part in block.lists)
+    return replace(block, words=backend.take_rows(block.words, rows), lists=lists)
+
+
+def take_lists(backend: Backend, lists: Lists, rows: Array) -> Lists:
+    starts, offsets = backend.list_offsets(lists.offsets, rows)
+    total = int(offsets[-1])
+    values = backend.empty((total, *lists.values.shape[1:]), lists.values.dtype)
+    backend.copy_lists(lists.values, starts, offsets, total, values, offsets)
+    return Lists(values, offsets)
+
+
+def take_vector(backend: Backend, vector: Vector, rows: Array) -> Vector:
+    valid, values, offsets = None if vector.valid is None else vector.valid[rows], None, None
+    item_rows = rows
+    if vector.values is not None:
+        values = dtypes.as_bits(vector.values)[rows].view(vector.values.dtype)
+    if vector.offsets is not None:
+        child = vector.children[0]
+        if child.values is not None and child.valid is None:
+            items, offsets = take_lists(backend, Lists(child.values, vector.offsets), rows)
+            return Vector(len(rows), valid, None, offsets, (Vector(len(items), values=items),))
+        numbers = backend.xp.arange(child.size, dtype=np.int64)
+        item_rows, offsets = take_lists(backend, Lists(numbers, vector.offsets), rows)
+    children = tuple(take_vector(backend, child, item_rows) for child in vector.children)
+    return Vector(len(rows), valid, values, offsets, children)
+
+
+def write_words(backend: Backend, block: Block, layout: Layout, words: Array) -> None:
+    """Write the block's rows to `words` in `layout`, whose ranges must cover the block's."""
+    if block.layout == layout:
+        words[...] = block.words
+        return
+    step = max(1, backend.chunk_bytes // max(1, layout.unpacked_row_bytes))
+    for first in range(0, len(block), step):
+        rows = min(step, len(block) - first)
+        slab = backend.gather(block.layout, block.words, backend.runs(first, rows, 0, 1))
+        lanes = []
+        for slot, view in zip(layout.slots, block.layout.slot_views(slab, rows), strict=True):
+            matrix, start = dtypes.as_bits(view).reshape(rows, slot.width), 0
+            for width in slot.lane_widths:
+                lanes.append(backend.xp.ascontiguousarray(matrix[:, start : start + width]))
+                start += width
+        backend.pack(layout, lanes, words[first : first + rows])
+
+
+def concatenate(backend: Backend, blocks: list[Block], words: Array | None = None) -> Block:
+    """Join `blocks` in their common layout, emptying the list so that each is freed once copied.
+
+    `words` is for blocks whose own words already lie in it, end to end.
+    """
+    layout = common_layout(block.layout for block in blocks)
+    notes = frozenset().union(*(block.notes for block in blocks))
+    rows, in_place = sum(map(len, blocks)), words is not None
+    joined = backend.empty((rows, layout.words), np.uint64) if words is None else words
+    lists = []
+    for parts in zip(*(block.lists for block in blocks), strict=True):
+        shape = (sum(len(part.values) for part in parts), *parts[0].values.shape[1:])
+        lists.append(Lists(backend.empty(shape, parts[0].values.dtype), backend.empty(rows + 1, np.int64)))
+        del parts
+    first, filled = 0, [0] * len(lists)
+    blocks.reverse()
+    while blocks:
+        block = blocks.pop()
+        if not in_place:
+            write_words(backend, block, layout, joined[first : first + len(block)])
+        for index, (source, target) in enumerate(zip(block.lists, lists, strict=True)):
+            start, filled[index] = filled[index], filled[index] + len(source.values)
+            dtypes.as_bits(target.values)[start : filled[index]] = dtypes.as_bits(source.values)
+            target.offsets[first : first + len(block) + 1] = source.offsets + start
+        first += len(block)
+    return Block(layout, joined, tuple(lists), notes)

@@ -1,0 +1,88 @@
+"""`Backend` on the CPU."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from gpu_shuffle.backends.cpu import frames, indices, lists, memory, values
+from gpu_shuffle.backends.cpu import rows as row_kernels
+from gpu_shuffle.backends.layout import Layout
+from gpu_shuffle.common import host
+
+_MAX_DECODE_THREADS = 16
+_MAX_GATHER_THREADS = 4  # Beyond this the trainer's cores are worth more than further gathering.
+
+
+class CpuBackend:
+    device = "cpu"
+    xp: Any = np
+    decoder = None
+    chunk_bytes = 4 << 20
+
+    runs = staticmethod(indices.runs)
+    permute = staticmethod(indices.permute)
+    group = staticmethod(indices.group)
+    pack = staticmethod(row_kernels.pack)
+    list_offsets = staticmethod(lists.list_offsets)
+    copy_lists = staticmethod(lists.copy_lists)
+    cast_to_float = staticmethod(values.cast_to_float)
+    hash_items = staticmethod(values.hash_items)
+    look_up = staticmethod(values.look_up)
+    to_frame = staticmethod(frames.to_frame)
+    category_type = staticmethod(frames.category_type)
+    to_categorical = staticmethod(frames.to_categorical)
+    host_empty = staticmethod(memory.allocate)
+
+    def __init__(self, local_ranks: int = 1) -> None:
+        self._local_ranks = local_ranks
+        cores = host.cores(local_ranks)
+        self.decode_threads = min(cores, _MAX_DECODE_THREADS)
+        self.gather_threads = min(cores, _MAX_GATHER_THREADS)
+        self._slabs = memory.Slabs(spare=self.gather_threads + 2)
+
+    def background(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def foreground(self, stream: Any = None) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def fence(self) -> None:
+        """Work on the CPU has finished when its call returns."""
+
+    def memory(self) -> host.Memory:
+        return host.memory(self._local_ranks)
+
+    def trim(self) -> None:
+        self._slabs.clear()
+        pa.default_memory_pool().release_unused()
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        count = math.prod(shape) if isinstance(shape, tuple) else shape
+        return memory.allocate(count * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        return list(arrays)
+
+    def download(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def slab(self, nbytes: int) -> NDArray[np.uint8]:
+        return self._slabs.allocate(nbytes)
+
+    def gather(self, layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        slab = self.slab(layout.slab_bytes(len(rows)))
+        row_kernels.gather(layout, words, rows, slab)
+        return slab
+
+    def take_rows(self, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint64]:
+        taken = self.empty((len(rows), words.shape[1]), np.uint64)
+        row_kernels.take_rows(words, rows, taken)
+        return taken

@@ -1,0 +1,102 @@
+"""Kernels that compute row numbers."""
+
+import numpy as np
+from numba import int64, uint32, uint64
+from numpy.typing import NDArray
+
+from gpu_shuffle.backends.cpu.jit import address, helper, i64, kernel, u32
+from gpu_shuffle.backends.permutation import Permutation
+
+_TILE = 512
+
+
+def runs(first: int, length: int, stride: int, count: int) -> NDArray[np.int64]:
+    if count == 1 or stride == length:
+        return np.arange(first, first + length * count)
+    return np.add.outer(first + stride * np.arange(count), np.arange(length)).reshape(-1)
+
+
+def permute(permutation: Permutation, indices: NDArray[np.int64], *, inverse: bool = False) -> None:
+    keys, halves = np.array(permutation.keys, np.uint32), np.empty(2 * _TILE, np.uint32)
+    shape = permutation.size, permutation.bits, permutation.height
+    if not _permute(address(indices), len(indices), *shape, address(keys), len(keys), inverse, address(halves)):
+        raise IndexError(f"An index lies outside a permutation of {permutation.size} items.")
+
+
+def group(keys: NDArray[np.int64], bounds: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    order, groups = np.empty(len(keys), np.int64), np.empty(len(keys), np.uint32)
+    ends = np.zeros(len(bounds), np.int64)
+    _group(address(keys), len(keys), address(bounds), len(bounds) - 1, *map(address, (groups, ends, order)))
+    return order, np.diff(ends[:-1], prepend=0)
+
+
+@helper
+def _mix(value: int, key: int) -> int:
+    # Numba widens every result to 64 bits; without these casts half the vector lanes are lost.
+    mixed = uint32(uint32(value ^ key) * uint32(0x9E3779B1))
+    return uint32(uint32(mixed ^ uint32(mixed >> uint32(15))) * uint32(0x85EBCA77))
+
+
+@kernel
+def _permute(
+    at: int, count: int, size: int, bits: int, height: int, keys_at: int, rounds: int, inverse: bool, tile: int
+) -> bool:
+    keys, low, high = u32(keys_at), u32(tile), u32(tile + 4 * _TILE)
+    drop, rows = uint32(32 - (bits & 31)) & uint32(31), uint32(height)
+    done = 0
+    while done < count:
+        indices, filled = i64(at + 8 * done), min(_TILE, count - done)
+        largest = uint64(0)
+        for i in range(filled):
+            largest = max(largest, uint64(indices[i]))
+            low[i], high[i] = indices[i] & ((1 << bits) - 1), indices[i] >> bits
+        if largest >= uint64(size):
+            return False  # Such an index could walk for ever.
+        # The whole tile goes through once. The few that land outside then go again, one at a time.
+        first, stop = 0, filled
+        while first < filled:
+            x, y = u32(tile + 4 * first), u32(tile + 4 * (_TILE + first))
+            for pair in range(0, rounds, 2):
+                if inverse:
+                    key0, key1 = keys[rounds - 2 - pair], keys[rounds - 1 - pair]
+                    for i in range(stop - first):
+                        back = uint32(y[i] - uint32((uint64(_mix(x[i], key1)) * uint64(rows)) >> uint64(32)))
+                        row = min(back, uint32(back + rows))
+                        x[i], y[i] = x[i] ^ uint32(_mix(row, key0) >> drop), row
+                else:
+                    key0, key1 = keys[pair], keys[pair + 1]
+                    for i in range(stop - first):
+                        column = uint32(x[i] ^ uint32(_mix(y[i], key0) >> drop))
+                        on = uint32(y[i] + uint32((uint64(_mix(column, key1)) * uint64(rows)) >> uint64(32)))
+                        x[i], y[i] = column, min(on, uint32(on - rows))
+            results, highest = i64(at + 8 * (done + first)), 0
+            for i in range(stop - first):
+                results[i] = (int64(y[i]) << bits) | int64(x[i])
+                highest = max(highest, results[i])
+            if highest < size and stop - first > 1:
+                break
+            while first < filled and indices[first] < size:
+                first += 1
+            stop = first + 1
+        done += filled
+    return True
+
+
+@kernel
+def _group(keys_at: int, count: int, bounds_at: int, groups: int, found_at: int, ends_at: int, to: int) -> None:
+    keys, bounds, found, ends, order = i64(keys_at), i64(bounds_at), u32(found_at), i64(ends_at), i64(to)
+    scale = groups / (bounds[groups] - bounds[0])
+    for i in range(count):
+        # The intervals are nearly even, so a guess is right or next to right.
+        guess = min(groups - 1, int64((keys[i] - bounds[0]) * scale))
+        while keys[i] < bounds[guess]:
+            guess -= 1
+        while keys[i] >= bounds[guess + 1]:
+            guess += 1
+        found[i] = guess
+        ends[guess + 1] += 1
+    for guess in range(groups):
+        ends[guess + 1] += ends[guess]
+    for i in range(count):
+        order[ends[found[i]]] = i
+        ends[found[i]] += 1

@@ -1,0 +1,49 @@
+"""Kernels that move variable-length rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_shuffle.backends.cpu.jit import address, copy_bytes, i64, kernel, prefetch
+
+Indices = NDArray[np.int64]
+
+
+def list_offsets(offsets: Indices, rows: Indices) -> tuple[Indices, Indices]:
+    starts, taken = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+    _list_offsets(address(offsets), address(rows), len(rows), address(starts), address(taken))
+    return starts, taken
+
+
+def copy_lists(
+    source: NDArray[Any], starts: Indices, offsets: Indices, total: int, target: NDArray[Any], targets: Indices
+) -> None:
+    if total:
+        item_bytes = source.itemsize * math.prod(source.shape[1:])
+        _copy_lists(*map(address, (source, starts, offsets, target, targets)), len(starts), item_bytes)
+
+
+@kernel
+def _list_offsets(offsets_at: int, rows_at: int, count: int, starts_at: int, taken_at: int) -> None:
+    offsets, rows, starts, taken = i64(offsets_at), i64(rows_at), i64(starts_at), i64(taken_at)
+    total = taken[0] = 0
+    for i in range(count):
+        prefetch(offsets_at + 8 * rows[min(i + 32, count - 1)])
+        starts[i] = offsets[rows[i]]
+        total += offsets[rows[i] + 1] - starts[i]
+        taken[i + 1] = total
+
+
+@kernel
+def _copy_lists(
+    source: int, starts_at: int, offsets_at: int, target: int, targets_at: int, count: int, item_bytes: int
+) -> None:
+    starts, offsets, targets = i64(starts_at), i64(offsets_at), i64(targets_at)
+    for i in range(count):
+        later = min(i + 12, count - 1)
+        for offset in range(0, min(512, (offsets[later + 1] - offsets[later]) * item_bytes + 63), 64):
+            prefetch(source + starts[later] * item_bytes + offset)
+        size = (offsets[i + 1] - offsets[i]) * item_bytes
+        copy_bytes(target + targets[i] * item_bytes, source + starts[i] * item_bytes, size)

@@ -1,0 +1,1 @@
+"""What columns become: specs, and the features that encode decoded values for packing."""

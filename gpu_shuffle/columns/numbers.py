@@ -1,0 +1,169 @@
+"""Stored numbers as a batch's type: units, casts, nulls and fills, on the device."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_shuffle.backends.blocks import Note
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.backends.vectors import Array, Vector
+from gpu_shuffle.common import arrow_types, dtypes
+from gpu_shuffle.common.dtypes import as_bits
+
+_WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do little with these.
+_MICROSECONDS = {"s": 1_000_000, "ms": 1000}
+_LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
+
+NULLS_BECAME_NAN = "Nulls became NaN in {}. Pass fill= to replace them."
+OVERFLOWED = "Values too large for the requested type became infinite in {}. Use a wider dtype."
+IDS_ROUNDED = "Integers were rounded to fit a float type in {}. If they are ids, ask for torch.int64."
+
+
+@dataclass(frozen=True)
+class Context:
+    """What encoding one piece needs, and where it leaves its warnings."""
+
+    backend: Backend
+    where: str
+    notes: set[Note]
+
+
+def default_dtype(type: pa.DataType) -> str:
+    """What a plain Arrow number becomes when no dtype is asked for."""
+    if pa.types.is_decimal(type):
+        return "float64"
+    if pa.types.is_temporal(type):
+        return "int64"
+    stored = arrow_types.stored_dtype(type)[0]
+    return _WIDENED.get(stored, stored)
+
+
+def check_fits(value: Any, dtype: str, what: str) -> None:
+    """Refuse a fill or padding value that `dtype` cannot hold."""
+    if isinstance(value, str | bytes):
+        fits = False
+    elif dtype in dtypes.FLOATS:
+        fits = not math.isfinite(value) or abs(value) <= _LARGEST_FLOAT.get(dtype, math.inf)
+    else:
+        low, high = dtypes.limits(dtype)
+        fits = low <= value <= high and value == int(value)
+    if not fits:
+        raise ValueError(f"{what} is {value!r}, which {dtype} cannot hold. Change it, or pass another dtype=.")
+
+
+def bits_of(value: Any, dtype: str) -> Any:
+    """`value` in type `dtype`, as a NumPy unsigned integer of the same size."""
+    if dtype == "bfloat16":
+        bits = int(np.float32(value).view(np.uint32))
+        return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return as_bits(np.array([value], dtype))[0]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """From one column's stored numbers to the last of `casts`, through the others."""
+
+    column: str
+    stored: pa.DataType
+    casts: tuple[str, ...]
+    fill: Any = None
+    warn_if_rounded: bool = False
+
+    def __post_init__(self) -> None:
+        for dtype in self.casts if self.fill is not None else ():
+            check_fits(self.fill, dtype, f"The fill of column {self.column!r}")
+
+    @property
+    def dtype(self) -> str:
+        return self.casts[-1]
+
+    def apply(self, context: Context, items: Vector) -> Array:
+        xp = context.backend.xp
+        values: Array = items.values
+        missing = None if items.valid is None else ~items.valid
+        if self.fill is not None and values.dtype.kind == "f":
+            missing = xp.isnan(values) if missing is None else missing | xp.isnan(values)
+        if missing is not None and not missing.any():
+            missing = None
+        if missing is not None:
+            self._allow_nulls(context)
+            values = _replace(xp, values, missing, 0)
+        values = self._in_microseconds(context, values)
+        source = values.dtype.name
+        for target in self.casts:
+            values, source = self._cast(context, values, source, target), target
+        if missing is None:
+            return values
+        return _replace(xp, values, missing, math.nan if self.fill is None else self.fill, self.dtype)
+
+    def _allow_nulls(self, context: Context) -> None:
+        if self.fill is not None:
+            return
+        if not all(dtype in dtypes.FLOATS for dtype in self.casts):
+            raise ValueError(
+                f"Column {self.column!r} has nulls in {context.where}, which {self.casts[0]} cannot hold. "
+                "Pass fill= to replace them, or a float dtype= to get NaN."
+            )
+        context.notes.add(Note(NULLS_BECAME_NAN, self.column))
+
+    def _in_microseconds(self, context: Context, values: Array) -> Array:
+        unit = getattr(self.stored, "unit", "us")
+        if unit == "ns":
+            return values // 1000
+        if unit in _MICROSECONDS:
+            limit = (2**63 - 1) // _MICROSECONDS[unit]
+            self._check_range(context, values, -limit, limit, "int64 microseconds")
+            return values.astype(np.int64) * _MICROSECONDS[unit]
+        return values
+
+    def _cast(self, context: Context, values: Array, source: str, target: str) -> Array:
+        backend, xp = context.backend, context.backend.xp
+        if source == target:
+            return values
+        if target in dtypes.FLOATS:
+            result = backend.cast_to_float(values, source, target)
+            self._note_losses(context, values, source, result, target)
+            return result
+        if source in dtypes.FLOATS:
+            values = backend.cast_to_float(values, source, "float64")
+            changed = ~xp.isfinite(values) | (xp.floor(values) != values)
+            if changed.any():
+                raise self._changed(context, float(values[changed][0]), target)
+        if source in dtypes.FLOATS or not np.can_cast(source, target):
+            self._check_range(context, values, *dtypes.limits(target), target)
+        return values.astype(target)
+
+    def _check_range(self, context: Context, values: Array, low: int, high: int, target: str) -> None:
+        for extreme in (int(values.min()), int(values.max())) if values.size else ():
+            if not low <= extreme <= high:
+                raise self._changed(context, extreme, target)
+
+    def _note_losses(self, context: Context, values: Array, source: str, result: Array, target: str) -> None:
+        can_overflow = target == "float16" or (source in ("float64", "float32") and target != "float64")
+        if can_overflow and _infinities(result, target) > _infinities(values, source):
+            context.notes.add(Note(OVERFLOWED, self.column))
+        if self.warn_if_rounded and source not in dtypes.FLOATS and values.size:
+            rounded = context.backend.cast_to_float(result, target, "float64")
+            too_large = float(abs(rounded).max()) >= 2.0**63
+            if too_large or (rounded.astype(np.int64) != values.astype(np.int64)).any():
+                context.notes.add(Note(IDS_ROUNDED, self.column))
+
+    def _changed(self, context: Context, value: float, target: str) -> ValueError:
+        remedy = "Pass fill= to replace NaN" if math.isnan(value) else "Pass a dtype= that can, or use Category for ids"
+        return ValueError(
+            f"Column {self.column!r} has the value {value} in {context.where}, which {target} cannot hold. {remedy}."
+        )
+
+
+def _replace(xp: Any, values: Array, where: Array, value: Any, dtype: str | None = None) -> Array:
+    return xp.where(where, bits_of(value, dtype or values.dtype.name), as_bits(values)).view(values.dtype)
+
+
+def _infinities(values: Array, dtype: str) -> int:
+    if dtype not in dtypes.FLOATS:
+        return 0
+    magnitude = as_bits(values) & (2 ** (8 * values.dtype.itemsize - 1) - 1)
+    return int((magnitude == dtypes.INFINITY_BITS[dtype]).sum())

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of sources, columns, orders or engines."""

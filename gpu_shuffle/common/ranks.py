@@ -1,0 +1,109 @@
+"""Which rank this process is, out of how many."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpu_shuffle.common import checks
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    found_in: str
+
+
+class _Launcher(NamedTuple):
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+_MPI = "OMPI_COMM_WORLD_"
+_LAUNCHERS = (
+    _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    _Launcher("Horovod", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    _Launcher("Open MPI", f"{_MPI}RANK", f"{_MPI}SIZE", f"{_MPI}LOCAL_RANK", f"{_MPI}LOCAL_SIZE"),
+    _Launcher("MPI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    # SLURM_NTASKS is also set in a batch script that runs one process; the step's count is not.
+    _Launcher("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+)
+
+
+def check_arguments(rank: object, world_size: object) -> tuple[int | None, int | None]:
+    checked_rank = checks.optional_integer("rank", rank)
+    checked_size = checks.optional_integer("world_size", world_size, 1)
+    if checked_rank is not None and checked_size is not None:
+        _ranks(checked_rank, checked_size, "the arguments")
+    return checked_rank, checked_size
+
+
+def find(rank: int | None, world_size: int | None) -> Ranks:
+    """The arguments, completed from the process group or else from a launcher's variables."""
+    if world_size == 1 or (rank is not None and world_size is not None):
+        return _ranks(rank or 0, world_size, "the arguments")
+    found_rank, found_size, found_in = _from_job()
+    if world_size is not None and world_size != found_size:
+        raise ValueError(
+            f"world_size={world_size} was given without a rank, and the world size of {found_in} is "
+            f"{found_size}. Pass rank= as well."
+        )
+    if rank is None and found_rank is None:
+        raise ValueError(
+            f"The world size is {found_size} in {found_in}, but there is no rank. Pass rank= and "
+            "world_size=, or initialise the torch process group before the loader's first use."
+        )
+    return _ranks(rank if rank is not None else found_rank or 0, found_size, found_in)
+
+
+def local_rank() -> int | None:
+    """This process's number among the ranks of its node, if a launcher gave it one."""
+    launcher = _launcher()
+    return _variable(launcher.local_rank if launcher else "LOCAL_RANK")
+
+
+def local_size() -> int:
+    """The ranks that share this node. Where no launcher says, all of them are assumed to."""
+    launcher = _launcher()
+    # Slurm writes counts such as "4(x2),3".
+    stated = os.environ.get(launcher.local_size, "") if launcher else ""
+    count = stated.split("(")[0].split(",")[0]
+    return max(1, int(count)) if count.isdigit() else _from_job()[1]
+
+
+def _from_job() -> tuple[int | None, int, str]:
+    # Looked up, not imported: without torch in the process there can be no process group.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size(), "the torch process group"
+    launcher = _launcher()
+    if launcher is None:
+        return 0, 1, "a single process"
+    size = checks.integer(launcher.size, _variable(launcher.size), 1)
+    rank = 0 if size == 1 else _variable(launcher.rank)
+    return rank, size, f"{launcher.name}'s variables ({launcher.rank}, {launcher.size})"
+
+
+def _launcher() -> _Launcher | None:
+    return next((launcher for launcher in _LAUNCHERS if os.environ.get(launcher.size)), None)
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ValueError(f"The variable {name} must be an integer, got {text!r}.") from None
+
+
+def _ranks(rank: int, world_size: int, found_in: str) -> Ranks:
+    if not 0 <= rank < world_size:
+        raise ValueError(
+            f"rank must be from 0 to {world_size - 1} for the world size {world_size} of {found_in}, "
+            f"got {rank}. Pass rank= and world_size= that agree."
+        )
+    return Ranks(rank, world_size, found_in)

@@ -1,0 +1,114 @@
+"""Background work that stops when asked, and at interpreter exit.
+
+`ThreadPoolExecutor` will not do: at exit it finishes all queued work before any hook can cancel it.
+"""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Stop(threading.Event):
+    """A request to stop, which long tasks check between pieces of work."""
+
+    def check(self) -> None:
+        if self.is_set():
+            raise CancelledError("The loader was closed.")
+
+
+class Pool:
+    """Daemon threads, started on demand, that run tasks in the order given."""
+
+    def __init__(self, name: str, size: int = 1, stop: Stop | None = None) -> None:
+        self.stop = stop or Stop()
+        self._name, self._size, self._pid = name, size, os.getpid()
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
+        self._tasks = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+        self._lock = threading.RLock()
+        _pools.add(self)
+
+    def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
+        future: Future[R] = Future()
+        with self._lock:
+            if self._closed:
+                raise CancelledError("The loader was closed.")
+            self._tasks.put((future, function, arguments))
+            if len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name=f"gpu_shuffle-{self._name}", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return future
+
+    def close(self) -> None:
+        """Cancel waiting tasks, and wait for running ones."""
+        if self._pid != os.getpid():
+            return  # Threads do not survive a fork, but the locks that they held do.
+        with self._lock:
+            self._closed = True
+            for _ in self._threads:
+                self._tasks.put(None)
+        # The garbage collector can close a loader from one of the loader's own threads.
+        if not threading.current_thread().name.startswith(f"gpu_shuffle-{self._name}"):
+            for thread in self._threads:
+                thread.join()
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            if self._closed:
+                task[0].cancel()
+            _run(*task)
+            del task  # An idle thread must not hold the last task's data.
+
+
+def _run(future: Future[R], function: Callable[..., R], arguments: tuple[Any, ...]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # The traceback holds this frame, which would close a reference cycle.
+
+
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int, name: str
+) -> Generator[R, None, None]:
+    """`map` on `threads` threads (0: the caller's), at most `ahead` results beyond the one handed out."""
+    if threads == 0:
+        yield from map(function, items)
+        return
+    pool = Pool(name, threads)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            del item
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.close()
+        pending.clear()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A daemon thread still inside Arrow or a kernel when the interpreter goes can abort the process.
+    pools = [pool for pool in _pools if pool._pid == os.getpid()]
+    for pool in pools:
+        pool.stop.set()
+    for pool in pools:
+        pool.close()

@@ -1,0 +1,120 @@
+"""Gathering many batches at once from an engine's rounds."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_shuffle.backends.blocks import Note
+from gpu_shuffle.backends.layout import Layout
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.backends.vectors import Array
+from gpu_shuffle.common.threads import ordered_map
+from gpu_shuffle.engines.base import Round, Session, Upcoming
+from gpu_shuffle.orders.route import Route
+
+_MAX_VALUES = 2048  # Tensors or other objects that one chunk makes.
+
+
+@dataclass(frozen=True)
+class ChunkLists:
+    """A chunk's lists, found but not yet copied, so that padding needs no second copy."""
+
+    backend: Backend
+    source: Array
+    starts: Array
+    offsets: Array
+    host_offsets: NDArray[np.int64]
+
+    def allocate(self, count: int) -> Array:
+        shape = (count, *self.source.shape[1:])
+        slab = self.backend.slab(math.prod(shape) * self.source.dtype.itemsize)
+        return slab.view(self.source.dtype).reshape(shape)
+
+    def copy_to(self, target: Array, targets: Array) -> None:
+        self.backend.copy_lists(self.source, self.starts, self.offsets, int(self.host_offsets[-1]), target, targets)
+
+    def values(self) -> Array:
+        """The lists, end to end."""
+        values = self.allocate(int(self.host_offsets[-1]))
+        self.copy_to(values, self.offsets)
+        return values
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The rows of consecutive batches, unpacked."""
+
+    backend: Backend
+    layout: Layout
+    sizes: list[int]
+    slab: Array
+    lists: list[ChunkLists]
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Where each batch starts, and the last one ends."""
+        return list(accumulate(self.sizes, initial=0))
+
+    @cached_property
+    def slots(self) -> list[Array]:
+        return self.layout.slot_views(self.slab, self.bounds[-1])
+
+
+class Assembler(Protocol):
+    """Makes the objects that the caller receives."""
+
+    def stream(self, backend: Backend) -> Any:
+        """The consumer's stream, or None for the default one."""
+
+    def __call__(self, chunk: Chunk) -> list[Any]:
+        """A batch for each of the chunk's sizes."""
+
+
+def chunks_of_batches(
+    session: Session, route: Route, upcoming: Upcoming, assemble: Assembler, warn: Callable[[frozenset[Note]], None]
+) -> Generator[list[Any], None, None]:
+    """The route's batches, a chunk at a time, gathered a bounded distance ahead."""
+    backend = session.job.backend
+    max_steps = max(1, _MAX_VALUES // len(session.job.recipe.members))
+
+    def work() -> Generator[tuple[Round, range], None, None]:
+        with closing(session.rounds(route, upcoming)) as rounds:
+            for round in rounds:
+                warn(round.block.notes)
+                try:
+                    max_rows = int(session.chunk_bytes / _unpacked_row_bytes(round))
+                    for steps in route.cut(round.steps, max_rows, max_steps):
+                        yield round, steps
+                finally:
+                    backend.fence()
+                del round
+
+    def gather(item: tuple[Round, range]) -> list[Any]:
+        round, steps = item
+        with backend.foreground(assemble.stream(backend)):
+            block, rows = round.block, round.rows(steps)
+            slab = backend.gather(block.layout, block.words, rows)
+            return assemble(Chunk(backend, block.layout, route.sizes(steps), slab, list(_lists(backend, round, rows))))
+
+    threads = backend.gather_threads
+    with closing(work()) as items:
+        yield from ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")
+
+
+def _lists(backend: Backend, round: Round, rows: Array) -> Iterator[ChunkLists]:
+    for values, all_offsets in round.block.lists:
+        starts, offsets = backend.list_offsets(all_offsets, rows)
+        yield ChunkLists(backend, values, starts, offsets, backend.download(offsets))
+
+
+def _unpacked_row_bytes(round: Round) -> float:
+    block = round.block
+    in_lists = (block.nbytes - block.words.nbytes) / len(block)
+    return float(block.layout.unpacked_row_bytes + in_lists + 8)  # 8 for the row's index.

@@ -1,0 +1,98 @@
+"""How an epoch's positions are cut into steps and dealt to ranks."""
+
+import heapq
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Geometry(NamedTuple):
+    batch_size: int
+    world_size: int
+    drop_last: bool
+
+
+class NoScheduleError(ValueError):
+    """The positions cannot be dealt so that every rank takes the same steps with no empty batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """From `origin`, `even_steps` steps of full batches, then steps whose batches `tail` bounds.
+
+    Batches are contiguous and go to the ranks in order, so rank r's batch in the tail's step s is
+    `tail[s * world_size + r]` up to the next bound.
+    """
+
+    geometry: Geometry
+    origin: int
+    even_steps: int
+    tail: NDArray[np.int64]
+
+    @property
+    def steps(self) -> int:
+        return self.even_steps + (len(self.tail) - 1) // self.geometry.world_size
+
+    def position(self, step: int) -> int:
+        """The first position of `step`; for `steps`, the end of the last one."""
+        batch_size, world_size, _ = self.geometry
+        if step <= self.even_steps:
+            return self.origin + step * world_size * batch_size
+        return int(self.tail[(step - self.even_steps) * world_size])
+
+
+def even_schedule(size: int, geometry: Geometry, origin: int = 0) -> Schedule:
+    """Full batches, with what is left shared out over the last step or, if that is too little, two."""
+    batch_size, world_size, drop_last = geometry
+    even_steps, left = divmod(size - origin, world_size * batch_size)
+    if drop_last and not even_steps:
+        raise NoScheduleError(
+            f"drop_last=True leaves no steps: a step takes {world_size} x {batch_size} rows (ranks x "
+            f"batch_size) and there are {left}. Use a smaller batch_size, or drop_last=False."
+        )
+    batches = 0 if drop_last or not left else world_size
+    if left < batches:
+        if not even_steps or batch_size == 1:
+            raise _too_few(size - origin, geometry)
+        even_steps, left, batches = even_steps - 1, left + world_size * batch_size, 2 * world_size
+    share, larger = divmod(left, batches or 1)
+    cuts = np.arange(batches + 1)
+    tail = origin + even_steps * world_size * batch_size + cuts * share + np.minimum(cuts, larger)
+    return Schedule(geometry, origin, even_steps, tail)
+
+
+def dealt_schedule(bounds: NDArray[np.int64], geometry: Geometry, origin: int = 0) -> Schedule:
+    """Ready-cut batches dealt whole, a few of them halved so that the ranks' steps are equal."""
+    world_size = geometry.world_size
+    bounds = np.concatenate([[origin], bounds[bounds > origin]])
+    extra = (len(bounds) - 1) % world_size
+    if geometry.drop_last:
+        if len(bounds) <= world_size:
+            raise NoScheduleError(
+                f"drop_last=True leaves no steps: there are {extra} batches for {world_size} ranks. "
+                "Use smaller batches, or drop_last=False."
+            )
+        return Schedule(geometry, origin, 0, bounds[: len(bounds) - extra])
+    sizes, cuts = np.diff(bounds), []
+    # The latest of the largest, so that a resumed epoch halves the batches that the unbroken one did.
+    largest = np.argsort(sizes, kind="stable")[-world_size:] if extra else ()
+    heap = [(-int(sizes[i]), -int(bounds[i])) for i in largest]
+    heapq.heapify(heap)
+    for _ in range(-extra % world_size):
+        size, start = (-value for value in heapq.heappop(heap))
+        if size == 1:
+            raise _too_few(int(bounds[-1]) - origin, geometry)
+        cuts.append(start + (size + 1) // 2)
+        heapq.heappush(heap, (-((size + 1) // 2), -start))
+        heapq.heappush(heap, (-(size // 2), -cuts[-1]))
+    return Schedule(geometry, origin, 0, np.sort(np.concatenate([bounds, np.array(cuts, np.int64)])))
+
+
+def _too_few(rows: int, geometry: Geometry) -> NoScheduleError:
+    return NoScheduleError(
+        f"{rows} rows cannot be dealt to {geometry.world_size} ranks in equal steps with no empty batch "
+        f"(batch_size={geometry.batch_size}). Pass drop_last=True to leave out the incomplete step, or "
+        "use fewer ranks."
+    )

@@ -1,0 +1,97 @@
+"""Frames that are already in memory: pyarrow, pandas, cuDF, and others that speak Arrow."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources.scan import ROW, Scan, Segment, whole_parts
+
+_SEGMENT_BYTES = 32 << 20
+
+
+def index_fields(schema: pa.Schema) -> set[str]:
+    """The columns in which pandas stored an index that has no name."""
+    return {name for name in schema.names if re.fullmatch(r"__index_level_\d+__", name)}
+
+
+def named_ranges(schema: pa.Schema, num_rows: int) -> dict[str, range]:
+    """Named pandas indexes that are plain ranges, and so exist only in the metadata."""
+    try:
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranges = {
+            index["name"]: range(index["start"], index["stop"], index["step"])
+            for index in indexes
+            if isinstance(index, dict) and index["kind"] == "range" and isinstance(index["name"], str)
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
+    # Metadata outlives a filter or a rewrite; a range of another length no longer describes the rows.
+    return {name: index for name, index in ranges.items() if len(index) == num_rows and name not in schema.names}
+
+
+class TableSlice(Segment):
+    def __init__(self, table: pa.Table, where: str, refused: Mapping[str, str] | None = None) -> None:
+        self._table, self._refused = table, refused or {}
+        self.num_rows, self.where = table.num_rows, where
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling a slice would copy the whole buffers that it points into.
+        return TableSlice, (self._table.take(np.arange(self.num_rows)), self.where, self._refused)
+
+    def read(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
+        table = self._table.select(list(dict.fromkeys(map(self._column_of, names))))
+        for batch in table.to_batches(max_rows):
+            yield {name: schemas.pick(batch, name) for name in names}
+
+    def decoded_bytes(self, name: str) -> int:
+        column = self._table.column(self._column_of(name))
+        if pa.types.is_dictionary(column.type) and column.num_chunks:
+            values = column.chunk(0).dictionary
+            return int(self.num_rows * (8 + values.nbytes / max(1, len(values))))
+        return int(column.nbytes)
+
+    def _column_of(self, name: str) -> str:
+        if name in self._refused:
+            raise ValueError(
+                f"Column {name!r} of {self.where} has no Arrow type: {self._refused[name]}. Give it one type "
+                "with astype, or leave it out with columns=."
+            )
+        return schemas.field_path(self._table.schema, name)[0]
+
+
+def from_pandas(frame: Any) -> tuple[pa.Table, dict[str, str]]:
+    """The frame with its named index levels, and why any column could not be converted."""
+    columns = [(str(name), series) for name, series in frame.items()]
+    columns += [
+        (str(name), frame.index.get_level_values(level))
+        for level, name in enumerate(frame.index.names)
+        if name is not None and name not in frame.columns
+    ]
+    arrays, refused = [], {}
+    for name, series in columns:
+        try:
+            arrays.append(pa.array(series, from_pandas=True))
+        except (pa.ArrowException, TypeError, OverflowError) as error:  # It matters only if selected.
+            arrays.append(pa.nulls(len(frame)))
+            refused[name] = str(error.args[0])
+    return pa.table(arrays, names=[name for name, _ in columns]), refused
+
+
+def scan_frame(frame: Any) -> Scan:
+    library = type(frame).__module__.partition(".")[0]
+    where, refused = f"the {library} {type(frame).__name__}", {}
+    if hasattr(frame, "iloc") and library != "cudf":
+        table, refused = from_pandas(frame)
+    else:
+        table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+    for name, index in named_ranges(table.schema, table.num_rows).items():
+        table = table.append_column(name, pa.array(np.arange(index.start, index.stop, index.step)))
+    step = max(1, table.num_rows * _SEGMENT_BYTES // max(1, table.get_total_buffer_size()))
+    slices = [TableSlice(table.slice(first, step), where, refused) for first in range(0, table.num_rows, step)]
+    hidden = index_fields(table.schema) | {ROW}
+    names = tuple(name for name in table.schema.names if name not in hidden)
+    return Scan(where, names, [(where, table.schema)], whole_parts(slices), identity=None)

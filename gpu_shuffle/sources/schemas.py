@@ -1,0 +1,109 @@
+"""Finding a column in schemas that differ from file to file, and one type for all its values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpu_shuffle.common import arrow_types
+
+_types = pa.types
+
+
+def field_path(schema: pa.Schema, name: str) -> list[str]:
+    """A column that is literally called "a.b" wins over field b of struct a."""
+    return [name] if schema.get_all_field_indices(name) else name.split(".")
+
+
+def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
+    parent: pa.Schema | pa.DataType = schema
+    for step in field_path(schema, name):
+        indices = parent.get_all_field_indices(step) if isinstance(parent, pa.Schema | pa.StructType) else []
+        if len(indices) > 1:
+            raise ValueError(f"{where} has {len(indices)} columns named {name!r}. Rename all but one.")
+        if not indices:
+            return None
+        parent = parent.field(indices[0]).type
+    return parent
+
+
+def pick(batch: pa.RecordBatch, name: str) -> pa.Array:
+    """The column or struct field that `resolve` found. A null struct makes its fields null."""
+    first, *rest = field_path(batch.schema, name)
+    return pc.struct_field(batch.column(first), rest) if rest else batch.column(first)
+
+
+def reconcile(name: str, types: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:
+    first_where, first = types[0]
+    common = arrow_types.plain(first)
+    for where, type in types[1:]:
+        try:
+            common = _join(common, arrow_types.plain(type))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Column {name!r} is {type} in {where} but {common} in the files from {first_where} on. "
+                "Write the files with one type, or leave the column out with columns=."
+            ) from None
+        if _types.is_null(first):
+            first_where, first = where, type
+    return _without_null_type(common)
+
+
+def conform(array: pa.Array, type: pa.DataType, name: str, where: str) -> pa.Array:
+    """`array` as the `type` that `reconcile` gave."""
+    if array.type == type:
+        return array
+    try:
+        return _cast(array, type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise ValueError(
+            f"Column {name!r} of {where} is {array.type} and cannot be read as {type}: {error}. Write the "
+            "files with one type, or leave the column out with columns=."
+        ) from None
+
+
+def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if isinstance(array.type, pa.BaseExtensionType):
+        array = array.storage
+    if _types.is_dictionary(array.type):
+        # Widened first: the decoded strings may pass 2 GB.
+        return _cast(array.dictionary, type).take(array.indices)
+    if getattr(array.type, "unit", None) == "ns" and getattr(type, "unit", None) == "us":
+        # Arrow would round times before 1970 up.
+        ticks = array.view(pa.int64()).fill_null(0).to_numpy()
+        return pa.array(np.floor_divide(ticks, 1000), mask=np.asarray(array.is_null())).view(type)
+    if _types.is_list_view(array.type) or _types.is_large_list_view(array.type):
+        offsets = np.concatenate([[0], np.cumsum(array.value_lengths().fill_null(0))])
+        array = pa.LargeListArray.from_arrays(offsets, array.flatten(), mask=array.is_null())
+    if _types.is_map(array.type):
+        array = array.view(pa.list_(pa.struct({"key": array.type.key_type, "value": array.type.item_type})))
+    return array.cast(type)
+
+
+def _join(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    """A type that holds the values of two plain types of one kind."""
+    if a == b or _types.is_null(b):
+        return a
+    if _types.is_null(a):
+        return b
+    if arrow_types.is_list(a) and arrow_types.is_list(b):
+        if isinstance(a, pa.FixedShapeTensorType) and isinstance(b, pa.FixedShapeTensorType):
+            raise TypeError
+        return pa.large_list(_join(a.value_type, b.value_type))
+    if _types.is_struct(a) and _types.is_struct(b) and sorted(a.names) == sorted(b.names):
+        return pa.struct([(field.name, _join(field.type, b.field(field.name).type)) for field in a])
+    # Microseconds are what batches have, and unlike nanoseconds they reach the year 9999.
+    if _types.is_timestamp(a) and _types.is_timestamp(b):
+        return pa.timestamp(a.unit if a.unit == b.unit else "us", a.tz if a.tz == b.tz else "UTC")
+    if _types.is_duration(a) and _types.is_duration(b):
+        return pa.duration("us")
+    if any(kind(a) and kind(b) for kind in (_types.is_integer, _types.is_floating, _types.is_decimal, _types.is_time)):
+        schemas = [pa.schema({"x": a}), pa.schema({"x": b})]
+        return pa.unify_schemas(schemas, promote_options="permissive").field("x").type
+    raise TypeError
+
+
+def _without_null_type(type: pa.DataType) -> pa.DataType:
+    """A column of nothing but nulls is read as floats, which can say so."""
+    return pa.float64() if _types.is_null(type) else arrow_types.map_children(type, _without_null_type)
