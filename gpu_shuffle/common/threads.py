@@ -22,9 +22,15 @@ _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 class Stop(threading.Event):
     """A request to stop, which long tasks check between pieces of work."""
 
+    def __init__(self, parent: "Stop | None" = None) -> None:
+        super().__init__()
+        self._parent = parent
+
     def check(self) -> None:
         if self.is_set():
             raise CancelledError("The loader was closed.")
+        if self._parent is not None:
+            self._parent.check()
 
 
 class Pool:

@@ -13,6 +13,7 @@ from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.common.threads import Pool
 from gpu_shuffle.engines.base import Engine, Job, Round, Session, Upcoming, Usage
 from gpu_shuffle.engines.loading import Loading
+from gpu_shuffle.engines.storage.cache import Cache
 from gpu_shuffle.orders.route import Route
 
 _running: "weakref.WeakSet[_ResidentSession]" = weakref.WeakSet()
@@ -36,7 +37,7 @@ def resident_bytes(device: str) -> tuple[int, int]:
 class _ResidentSession(Session):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._pool = Pool("load")
+        self._pool, self._cache = Pool("load"), Cache.of(job)
         self._table: Future[Block] | None = None
 
     def start(self) -> None:
@@ -53,7 +54,8 @@ class _ResidentSession(Session):
 
     def explain(self) -> list[str]:
         size = readable_bytes(self.usage().held or self.job.packed_bytes)
-        return [f"All packed rows, about {size}, stay on {self.job.backend.device}."]
+        cached = [self._cache.explain()] if self._cache else []
+        return [f"All packed rows, about {size}, stay on {self.job.backend.device}.", *cached]
 
     def usage(self) -> Usage:
         table = self._table
@@ -75,6 +77,8 @@ class _ResidentSession(Session):
     def _load(self) -> Block:
         backend, recipe, room = self.job.backend, self.job.recipe, None
         try:
+            if self._cache:
+                return self._cache.table(self._pool.stop)
             if recipe.guess_is_complete:
                 with backend.background():
                     room = backend.empty((self.job.scan.num_rows, recipe.guess.words), np.uint64)

@@ -5,6 +5,8 @@ import pytest
 import gpu_shuffle as gs
 
 
-@pytest.fixture(params=["resident"])
-def engine(request):
-    return gs.Resident()
+@pytest.fixture(params=["resident", "buckets"])
+def engine(request, tmp_path_factory):
+    if request.param == "resident":
+        return gs.Resident()
+    return gs.Buckets(num_reducers=3, spill_dir=tmp_path_factory.getbasetemp() / "spill")

@@ -1,0 +1,1 @@
+"""The engine for data larger than memory."""

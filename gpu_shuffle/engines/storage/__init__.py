@@ -1,0 +1,1 @@
+"""Packed rows on the host and on disk: spill space, shelves of blocks, and the cache."""

@@ -1,0 +1,178 @@
+"""Append-only runs of bytes, in host memory or in files."""
+
+import errno
+import os
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+_MAX_GROWTH = 64 << 20
+
+
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
+class Tape(ABC):
+    """One thread appends; when it has finished, any may read."""
+
+    size = 0
+
+    @abstractmethod
+    def append(self, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def read_into(self, target: Bytes, offset: int = 0) -> None: ...
+
+    def discard(self) -> None:  # noqa: B027 - Space that is not given back here goes with its owner.
+        """It will not be read again."""
+
+
+class RawFile:
+    """A descriptor that is closed when nothing refers to it, if not before."""
+
+    def __init__(self, descriptor: int, where: Path, setting: str) -> None:
+        self.descriptor, self._where, self._setting = descriptor, where, setting
+        self._finalizer = weakref.finalize(self, os.close, descriptor)
+        self._finalizer.atexit = False  # Threads may still be using it.
+
+    def close(self) -> None:
+        self.descriptor = -1  # The number may be given to another file.
+        self._finalizer()
+
+    def write(self, data: Bytes, offset: int) -> None:
+        done = 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self.descriptor, data[done:].data, offset + done)
+        except OSError as error:
+            raise unwritable(error, self._where, self._setting) from None
+
+    def read_into(self, target: Bytes, offset: int) -> None:
+        done = 0
+        while done < len(target):
+            count = os.preadv(self.descriptor, [target[done:].data], offset + done)
+            if not count:
+                raise OSError(f"A file in {self._where} was cut short while in use. Make the loader again.")
+            done += count
+
+
+def unwritable(error: OSError, folder: Path, setting: str) -> OSError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some space, or point" if full else "Point"
+    return OSError(
+        error.errno, f"{error.strerror}: could not write to {folder}. {remedy} {setting} at a writable disk with room"
+    )
+
+
+class Spool:
+    """Room for any number of tapes: host memory up to an allowance, then a single file.
+
+    The file never has a name, so no other user can open it, and it goes when the process does.
+    """
+
+    def __init__(
+        self, folder: Path, allowance: int, allocate: Callable[[int], Bytes], spilled: Callable[[int], None]
+    ) -> None:
+        self._folder, self._allowance, self._allocate, self.spilled = folder, allowance, allocate, spilled
+        self.held = 0
+        self._file: RawFile | None = None
+        self._file_end = 0
+        self._lock = threading.Lock()
+
+    def tape(self, expected_bytes: int) -> Tape:
+        return _SpooledTape(self, expected_bytes)
+
+    def rewind(self) -> None:
+        """Start again, once no tape is in use. Writing over cached pages costs less than making new ones."""
+        self.held = self._file_end = 0
+
+    def close(self) -> None:
+        """Give back the disk space now, whoever still refers to the spool."""
+        if self._file is not None:
+            self._file.close()
+
+    def reserve(self, nbytes: int) -> Bytes | tuple[RawFile, int]:
+        """Memory, or a file and an offset in it."""
+        with self._lock:
+            if self.held + nbytes <= self._allowance:
+                self.held += nbytes
+                return self._allocate(nbytes)
+            if self._file is None:
+                try:
+                    with tempfile.TemporaryFile(dir=self._folder, prefix="gpu_shuffle-") as file:
+                        self._file = RawFile(os.dup(file.fileno()), self._folder, "spill_dir")
+                except OSError as error:
+                    raise unwritable(error, self._folder, "spill_dir") from None
+            self._file_end += nbytes
+            return self._file, self._file_end - nbytes
+
+
+class _SpooledTape(Tape):
+    def __init__(self, spool: Spool, expected_bytes: int) -> None:
+        self._spool, self._expected = spool, expected_bytes
+        self._extents: list[Bytes | tuple[RawFile, int]] = []
+        self._starts = [0]
+
+    def append(self, data: Bytes) -> None:
+        while (missing := self.size + len(data) - self._starts[-1]) > 0:
+            wanted = self._expected - self._starts[-1]
+            nbytes = min(_MAX_GROWTH, max(missing, wanted if wanted > 0 else self.size // 4))
+            self._extents.append(self._spool.reserve(nbytes))
+            self._starts.append(self._starts[-1] + nbytes)
+        for extent, offset, piece in self._pieces(data, self.size):
+            if isinstance(extent, tuple):
+                extent[0].write(piece, extent[1] + offset)
+                self._spool.spilled(len(piece))
+            else:
+                extent[offset : offset + len(piece)] = piece
+        self.size += len(data)
+
+    def read_into(self, target: Bytes, offset: int = 0) -> None:
+        for extent, start, piece in self._pieces(target, offset):
+            if isinstance(extent, tuple):
+                extent[0].read_into(piece, extent[1] + start)
+            else:
+                piece[:] = extent[start : start + len(piece)]
+
+    def discard(self) -> None:
+        self._spool.held -= sum(len(extent) for extent in self._extents if not isinstance(extent, tuple))
+        self._extents = []
+
+    def _pieces(self, data: Bytes, offset: int) -> Iterator[tuple[Bytes | tuple[RawFile, int], int, Bytes]]:
+        """`data`, laid from `offset` on and cut where extents end."""
+        index, done = bisect_right(self._starts, offset) - 1, 0
+        while done < len(data):
+            count = min(len(data) - done, self._starts[index + 1] - offset - done)
+            yield self._extents[index], offset + done - self._starts[index], data[done : done + count]
+            index, done = index + 1, done + count
+
+
+class FileTape(Tape):
+    """A named file of the cache."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path = path
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL if create else os.O_RDONLY
+        self.file = RawFile(os.open(path, flags, 0o666), path.parent.parent, "cache_dir")
+        self.size = os.fstat(self.file.descriptor).st_size
+
+    def append(self, data: Bytes) -> None:
+        self.file.write(data, self.size)
+        self.size += len(data)
+
+    def read_into(self, target: Bytes, offset: int = 0) -> None:
+        self.file.read_into(target, offset)
+
+    def discard(self) -> None:
+        self.path.unlink()
