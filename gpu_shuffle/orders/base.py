@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.orders.plan import PermutedPlan, Plan, SequentialPlan
-from gpu_shuffle.orders.schedule import Geometry
+from gpu_shuffle.orders.schedule import Geometry, even_schedule
 
 Planner: TypeAlias = Callable[[int, Geometry], Plan]
 """From an epoch and a geometry to that epoch's plan."""
@@ -32,6 +32,9 @@ class Rows(Protocol):
     def padding(self, key: Hashable) -> int:
         """What the `Padded` or `Ragged` column under this key rounds lengths up to; others raise."""
 
+    def padded_keys(self) -> list[Hashable]:
+        """The keys of all `Padded` columns."""
+
     def lengths(self, key: Hashable) -> NDArray[np.int64]:
         """Each row's length in that column, as batches have it. It waits for the data to load."""
 
@@ -48,6 +51,11 @@ class Order(ABC):
 
     def check(self, rows: Rows) -> None:  # noqa: B027 - Most orders have nothing to check.
         """Refuse, without reading rows, data that the order cannot work on."""
+
+    def check_steps(self, rows: Rows, geometry: Geometry) -> None:
+        """Refuse, without reading rows, a geometry under which no epoch can be dealt."""
+        if size := self.known_size(rows):
+            even_schedule(size, geometry)
 
     def known_size(self, rows: Rows) -> int | None:
         """An epoch's positions, if they are known unplanned and are dealt in even batches."""

@@ -1,8 +1,8 @@
 """An epoch as a function from position to source row."""
 
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array
+from gpu_shuffle.orders.indexes import PLACE_BITS, PLACE_MASK, sorted_pairs
 from gpu_shuffle.orders.schedule import Geometry, Schedule, dealt_schedule, even_schedule
 
 
@@ -85,39 +86,45 @@ class IndexPlan(Plan):
     index: NDArray[np.int64]
     bounds: NDArray[np.int64] | None = None
     checked_digest: str = ""
+    ends_short: bool = False
+    """Whether the last of those batches is incomplete, so that `drop_last` leaves it out."""
     _on_device: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _inverse: list[NDArray[np.int64]] = field(default_factory=list, init=False, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.index, self.bounds, self.checked_digest)
+        return type(self), (self.index, self.bounds, self.checked_digest, self.ends_short)
 
     @property
     def size(self) -> int:
         return len(self.index)
 
     def rows_at(self, backend: Backend, positions: Array) -> Array:
-        if backend.device not in self._on_device:
-            self._on_device[backend.device] = backend.upload(self.index)
+        with self._lock:
+            if backend.device not in self._on_device:
+                self._on_device[backend.device] = backend.upload(self.index)
         return self._on_device[backend.device][positions]
 
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
-        start, end = np.searchsorted(self.index, [first, stop], sorter=self._by_row)
-        positions = self._by_row[start:end]
-        rows, positions = backend.upload_all([self.index[positions] - first, positions.copy()])
+        with self._lock:
+            if not self._inverse:
+                self._inverse.append(sorted_pairs(self.index))
+        start, end = np.searchsorted(self._inverse[0], [first << PLACE_BITS, stop << PLACE_BITS])
+        pairs = self._inverse[0][start:end]
+        rows, positions = backend.upload_all([(pairs >> PLACE_BITS) - first, pairs & PLACE_MASK])
         return rows, positions
 
     def schedule(self, geometry: Geometry, origin: int = 0) -> Schedule:
         if self.bounds is None:
             return super().schedule(geometry, origin)
-        return dealt_schedule(self.bounds, geometry, origin)
+        return dealt_schedule(
+            self.bounds[:-1] if self.ends_short and geometry.drop_last else self.bounds, geometry, origin
+        )
 
     @property
     def nbytes(self) -> int:
-        return self.index.nbytes * (2 if "_by_row" in self.__dict__ else 1)
+        return self.index.nbytes * (1 + len(self._inverse)) + (0 if self.bounds is None else self.bounds.nbytes)
 
     @property
     def digest(self) -> str:
         return self.checked_digest
-
-    @cached_property
-    def _by_row(self) -> NDArray[np.int64]:
-        return np.argsort(self.index)

@@ -64,30 +64,45 @@ def even_schedule(size: int, geometry: Geometry, origin: int = 0) -> Schedule:
 
 
 def dealt_schedule(bounds: NDArray[np.int64], geometry: Geometry, origin: int = 0) -> Schedule:
-    """Ready-cut batches dealt whole, a few of them halved so that the ranks' steps are equal."""
+    """Ready-cut batches dealt whole, a few of them halved so that the ranks' steps are equal.
+
+    From the start of any of its own steps, it gives the rest of itself.
+    """
     world_size = geometry.world_size
-    bounds = np.concatenate([[origin], bounds[bounds > origin]])
-    extra = (len(bounds) - 1) % world_size
+    later = bounds[bounds > origin]
     if geometry.drop_last:
-        if len(bounds) <= world_size:
+        if len(later) < world_size:
             raise NoScheduleError(
-                f"drop_last=True leaves no steps: there are {extra} batches for {world_size} ranks. "
-                "Use smaller batches, or drop_last=False."
+                f"drop_last=True leaves no steps: there are {len(later)} whole batches for {world_size} "
+                "ranks. Use smaller batches, or drop_last=False."
             )
-        return Schedule(geometry, origin, 0, bounds[: len(bounds) - extra])
-    sizes, cuts = np.diff(bounds), []
-    # The latest of the largest, so that a resumed epoch halves the batches that the unbroken one did.
-    largest = np.argsort(sizes, kind="stable")[-world_size:] if extra else ()
-    heap = [(-int(sizes[i]), -int(bounds[i])) for i in largest]
+        later = later[: len(later) - len(later) % world_size]
+    elif missing := -len(later) % world_size:
+        if later[-1] - origin < len(later) + missing:
+            raise _too_few(int(later[-1]) - origin, geometry)
+        cuts = _halvings(bounds[-len(later) - 1 :], origin, missing)
+        later = np.insert(later, np.searchsorted(later, cuts), cuts)
+    return Schedule(geometry, origin, 0, np.concatenate([[origin], later]))
+
+
+def _halvings(bounds: NDArray[np.int64], origin: int, count: int) -> list[int]:
+    """The first `count` cuts past `origin` that come of halving the latest largest batch again and again.
+
+    The first batch is halved as a whole, even if `origin` lies inside it. So how cuts rank does not
+    depend on the origin, and a resumed epoch makes those that the unbroken one had left.
+    """
+    sizes, cuts = np.diff(bounds), list[int]()
+    candidates = {0, *(1 + np.argsort(sizes[1:], kind="stable")[-count:]).tolist()}
+    heap = [(-int(sizes[i]), -int(bounds[i])) for i in candidates]
     heapq.heapify(heap)
-    for _ in range(-extra % world_size):
+    while len(cuts) < count:
         size, start = (-value for value in heapq.heappop(heap))
-        if size == 1:
-            raise _too_few(int(bounds[-1]) - origin, geometry)
-        cuts.append(start + (size + 1) // 2)
-        heapq.heappush(heap, (-((size + 1) // 2), -start))
-        heapq.heappush(heap, (-(size // 2), -cuts[-1]))
-    return Schedule(geometry, origin, 0, np.sort(np.concatenate([bounds, np.array(cuts, np.int64)])))
+        middle = start + (size + 1) // 2
+        heapq.heappush(heap, (-(size // 2), -middle))
+        if middle > origin:
+            cuts.append(middle)
+            heapq.heappush(heap, (start - middle, -start))
+    return sorted(cuts)
 
 
 def _too_few(rows: int, geometry: Geometry) -> NoScheduleError:
