@@ -1,24 +1,186 @@
 """One interface over Hugging Face tokenizers and plain functions."""
 
+import array
+import copy
+import reprlib
+import sys
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpu_shuffle.common.digests import digest
+
+_BATCH_BYTES = 128 << 10  # While it works, a Hugging Face tokenizer holds some 50 times its input.
+_ROW_BYTES = 32  # What even an empty text costs, in the same measure.
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
 
 
 class Tokenizer:
-    """Turns a column of strings into lists of int64 ids."""
+    """Turns a column of strings into lists of int64 ids. It is picklable, and threads may share it.
 
-    def __init__(self, tokenizer: Any) -> None:
-        if not callable(tokenizer):
-            raise TypeError(f"tokenizer must be a function from a string to ids, got {tokenizer!r}.")
-        self._tokenizer = tokenizer
-        self.pad_id: int | None = None
+    With `whole`, a truncation that is set on a Hugging Face tokenizer is ignored, as padding always is.
+    """
+
+    def __init__(self, tokenizer: Any, *, whole: bool = False) -> None:
+        # Told apart by name, so that neither library is imported for nothing.
+        bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(tokenizer).__mro__}
+        self._encoder: _Function | _Tokenizers | _Transformers
+        if ("transformers", "PreTrainedTokenizerBase") in bases:
+            self._encoder = _Transformers(tokenizer)
+        elif ("tokenizers", "Tokenizer") in bases:
+            self._encoder = _Tokenizers(tokenizer, whole)
+        elif ("tokenizers", "BaseTokenizer") in bases:
+            self._encoder = _Tokenizers(tokenizer._tokenizer, whole)
+        elif callable(tokenizer) and not isinstance(tokenizer, type):
+            self._encoder = _Function(tokenizer)
+        else:
+            if isinstance(tokenizer, str):
+                remedy = " Load it first, with tokenizers.Tokenizer.from_file or AutoTokenizer.from_pretrained."
+            else:
+                remedy = " Pass its encode method." if hasattr(tokenizer, "encode") else ""
+            raise TypeError(
+                "tokenizer must be a Hugging Face tokenizer or a function from a string to ids, got "
+                f"{reprlib.repr(tokenizer)}.{remedy}"
+            )
+        self.pad_id: int | None = self._encoder.pad_id
+        self.id_dtype = "int64" if isinstance(self._encoder, _Function) else "uint32"
+        """A type that holds every id."""
 
     def fingerprint(self) -> str | None:
         """What identifies the ids that it gives, or None if nothing does and they must not be cached."""
-        return None
+        return self._encoder.fingerprint
 
     def encode(self, texts: pa.Array) -> pa.Array:
         """A `large_list<int64>` with one row for each of `texts`; a null stays null."""
-        ids = [None if text is None else self._tokenizer(text) for text in texts.to_pylist()]
-        return pa.array(ids, pa.large_list(pa.int64()))
+        ids, ends = array.array("q"), []
+        for batch in _batches(texts.drop_null()):
+            for text, row in zip(batch, self._encoder.encode(batch), strict=True):
+                try:
+                    ids.extend(row if isinstance(row, list) else _as_list(row))
+                except (TypeError, OverflowError):
+                    raise _not_ids(text, row) from None
+                ends.append(len(ids))
+        present = np.asarray(texts.is_valid())
+        offsets = np.concatenate([[0], np.array([0, *ends])[np.cumsum(present)]])
+        return pa.LargeListArray.from_arrays(offsets, np.frombuffer(ids, np.int64), mask=pa.array(~present))
+
+
+class _Function:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        pad_id = getattr(function, "pad_id", None)
+        self.pad_id = int(pad_id) if isinstance(pad_id, int | np.integer) else None
+        # No inspection can tell what a function depends on, so only its author can vouch for it.
+        # Its code is added because `functools.wraps` hands the attribute on to wrappers.
+        self.fingerprint = None
+        if declared := _declared_fingerprint(function):
+            code = getattr(function, "__code__", None)
+            constants = code and [value for value in code.co_consts if isinstance(value, str | int | float)]
+            body = code and (code.co_code.hex(), code.co_names, constants)
+            self.fingerprint = digest(declared, getattr(function, "__qualname__", type(function).__qualname__), body)
+
+    def encode(self, texts: list[str]) -> Iterator[Any]:
+        for text in texts:
+            try:
+                ids = self._function(text)
+            except Exception as error:
+                error.add_note(f"The tokenizer raised this for the text {reprlib.repr(text)}.")
+                raise
+            yield ids
+
+
+class _Tokenizers:
+    """A `tokenizers.Tokenizer`, copied so that later changes to it reach neither ids nor cache."""
+
+    def __init__(self, tokenizer: Any, whole: bool) -> None:
+        named = (tokenizer.token_to_id(token) for token in _PAD_TOKENS)
+        padding = tokenizer.padding
+        self.pad_id = padding["pad_id"] if padding else next((found for found in named if found is not None), None)
+        self._splits_special = tokenizer.encode_special_tokens  # Neither JSON nor pickle keeps it.
+        self._tokenizer, self.fingerprint = tokenizer, None
+        if (saved := _saved(tokenizer)) is not None:
+            self._tokenizer = type(tokenizer).from_str(saved)
+            self._tokenizer.encode_special_tokens = self._splits_special
+            self._tokenizer.no_padding()
+            if whole:
+                self._tokenizer.no_truncation()
+            self.fingerprint = digest(_release("tokenizers"), self._tokenizer.to_str(), self._splits_special)
+        elif whole and tokenizer.truncation:
+            raise ValueError("The tokenizer truncates its texts, which would lose tokens. Call its no_truncation().")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._tokenizer.encode_special_tokens = self._splits_special
+
+    def encode(self, texts: list[str]) -> Iterable[Any]:
+        encodings = self._tokenizer.encode_batch_fast(texts)
+        if self._tokenizer.padding:  # One with Python components, which could not be copied.
+            return (np.compress(encoding.attention_mask, encoding.ids) for encoding in encodings)
+        return (encoding.ids for encoding in encodings)
+
+
+class _Transformers:
+    """A tokenizer of `transformers`. Each call changes its settings, so a copy is called, under a lock."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.pad_id = tokenizer.pad_token_id
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        copyable = backend is None or _saved(backend) is not None
+        self._tokenizer = copy.deepcopy(tokenizer) if copyable else tokenizer
+        state = None
+        if copyable and backend is not None and type(tokenizer).__module__.startswith("transformers."):
+            self._tokenizer.backend_tokenizer.no_padding()
+            self._tokenizer.backend_tokenizer.no_truncation()
+            settings = {name: value for name, value in vars(tokenizer).items() if isinstance(value, str | int)}
+            state = self._tokenizer.backend_tokenizer.to_str(), settings, _release("tokenizers")
+        known = state or _declared_fingerprint(tokenizer)
+        self.fingerprint = digest(_release("transformers"), type(tokenizer).__qualname__, known) if known else None
+
+    def encode(self, texts: list[str]) -> Any:
+        with self._lock:
+            return self._tokenizer(texts, padding=False, truncation=False, verbose=False)["input_ids"]
+
+
+def _batches(texts: pa.Array) -> Iterator[list[str]]:
+    sizes = np.cumsum(np.asarray(pc.binary_length(texts)) + _ROW_BYTES) // _BATCH_BYTES
+    starts = np.flatnonzero(np.diff(sizes, prepend=-1))
+    for start, count in zip(starts, np.diff(starts, append=len(texts)), strict=True):
+        yield texts.slice(start, count).to_pylist()
+
+
+def _as_list(ids: Any) -> Any:
+    if isinstance(ids, str | set | frozenset | dict):
+        raise TypeError
+    return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+def _not_ids(text: str, result: Any) -> TypeError:
+    if hasattr(result, "ids") or hasattr(result, "keys"):
+        remedy = "Pass a Hugging Face tokenizer itself, or return only the ids"
+    else:
+        remedy = "Return a flat list of integers that fit int64, looking words up in a vocabulary if need be"
+    return TypeError(f"The tokenizer gave {reprlib.repr(result)} for the text {reprlib.repr(text)}. {remedy}.")
+
+
+def _declared_fingerprint(tokenizer: Any) -> str | None:
+    declared = getattr(tokenizer, "fingerprint", None)
+    if declared is not None and not isinstance(declared, str):
+        raise TypeError(f"A tokenizer's fingerprint must be a string, got {reprlib.repr(declared)}.")
+    return declared
+
+
+def _saved(tokenizer: Any) -> str | None:
+    try:
+        return str(tokenizer.to_str())
+    except Exception:  # It raises nothing narrower for a component that is written in Python.
+        return None
+
+
+def _release(library: str) -> str:
+    return f"{library} {sys.modules[library].__version__}"

@@ -1,0 +1,1 @@
+"""CSV and plain text, streamed."""

@@ -1,0 +1,285 @@
+"""What a CSV column's cells look like, which type that makes it, and reading the cells as that type."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pa.large_string()
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan", "-nan", "NaT", "\\N")
+"""Nulls in every column but one of text."""
+
+_DATE = r"\d{4}-\d\d-\d\d"
+_TIME = _DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_EXPONENT = r"([eE][+-]?\d+)?"
+_SPACES = " '\u00a0\u202f\u2019"
+_CURRENCY = r"\s?[\p{Sc}%]\s?"
+_DIGITS = rf"(\d{{1,3}}([.,{_SPACES}]\d{{3}})+|\d+)([.,]\d+)?"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = rf"\d\d?[/.-]\d\d?[/.-]\d{{4}}|\d\d?/\d\d?/\d\d|\d{{4}}[/.-]\d\d?[/.-]\d\d?|\d\d?[ -]{_MONTH}[ -]\d\d(\d\d)?"
+
+# A cell is of the first kind that it matches, or else a "word".
+_KINDS = {
+    "integer": r"[+-]?(0|[1-9]\d{0,14})",
+    "long": r"[+-]?[1-9]\d{15,}",  # More digits than a float keeps.
+    "code": r"0\d+",
+    "point or thousands": r"[+-]?[1-9]\d{0,2}\.\d{3}",
+    "point": rf"[+-]?(\d+\.\d*|\.\d+){_EXPONENT}",
+    "real": r"[+-]?(\d+[eE][+-]?\d+|(?i:inf|infinity))",
+    "comma or thousands": r"[+-]?[1-9]\d{0,2},\d{3}",
+    "comma": rf"[+-]?\d+,\d+{_EXPONENT}",
+    "boolean": "(?i:true|false)",
+    "date": _DATE,
+    "time": _TIME,
+    "zoned": _TIME + r"(Z|[+-]\d\d(:?\d\d)?)",
+    "other date": rf"({_DAY})([ T]\d\d?:\d\d.{{0,16}})?",
+    "grouped": rf"[+-]?{_DIGITS}",
+    "marked": rf"[(+\-\x{{2212}}]?({_CURRENCY})?[+\-\x{{2212}}]?{_DIGITS}({_CURRENCY})?[)-]?",
+}
+_ANY_KIND = "|".join(_KINDS.values())
+_POINTS, _COMMAS = {"point", "point or thousands"}, {"comma", "comma or thousands"}
+_NUMBERS = {"integer", "long", "huge", "real", "grouped", "marked"} | _POINTS | _COMMAS
+_TIMES = {"date", "time", "zoned"}
+_TIME_TYPES = {"date": pa.date32(), "time": pa.timestamp("us"), "zoned": pa.timestamp("us", "UTC")}
+_FEW_WORDS = 3
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How a column's cells become values."""
+
+    type: pa.DataType
+    nulls: tuple[str, ...] = ()
+    decimal: str | None = None
+    """The decimal mark. When it is known, other marks between groups of three digits are dropped."""
+    date_format: str | None = None
+
+    def read(self, cells: pa.Array) -> pa.Array:
+        """It raises ValueError if a cell is not of the type."""
+        if self.type == TEXT:
+            return _nulled(cells, self.nulls) if self.nulls else cells
+        cells = self.cleaned(cells)
+        if self.date_format:
+            import pandas as pd  # noqa: PLC0415 - Arrow's strptime takes 30 February for a day in March.
+
+            times = pd.to_datetime(cells.to_pandas(), format=self.date_format, utc="%z" in self.date_format)
+            return pa.array(times).cast(self.type)
+        if pa.types.is_integer(self.type):
+            try:
+                return cells.cast(self.type)
+            except pa.ArrowInvalid:
+                cells = pc.replace_substring_regex(cells, r"^\+?(-?\d+)(\.0*)?$", r"\1")
+        elif pa.types.is_timestamp(self.type) and self.type.unit == "us" and (_longest(cells) > 26):
+            cells = pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1")
+        return cells.cast(self.type)
+
+    def cleaned(self, cells: pa.Array) -> pa.Array:
+        """Trimmed, with nulls, and with numbers as Arrow writes them if the decimal mark is known."""
+        cells = _nulled(pc.utf8_trim_whitespace(cells), MISSING + self.nulls)
+        if self.decimal is None or pa.types.is_temporal(self.type):
+            return cells
+        group = f"[{',' if self.decimal == '.' else '.'}{_SPACES}]"
+        grouped = _matches(cells, rf"[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+([{self.decimal}]\d+)?")
+        if grouped.true_count:
+            cells = pc.if_else(grouped, pc.replace_substring_regex(cells, group, ""), cells)
+        if self.decimal == ",":  # Swapped, so that a stray point does not pass for a decimal mark.
+            cells = pc.replace_substring_regex(pc.replace_substring(cells, ".", "\u00b7"), r"^([+-]?\d*),", r"\1.")
+        return cells
+
+    def first_unreadable(self, cells: pa.Array) -> int:
+        low, high = 0, len(cells)
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                self.read(cells[low:middle])
+                low = middle
+            except ValueError:
+                high = middle
+        return low
+
+
+@dataclass
+class Tally:
+    """What is known of a column. Its fields are JSON values."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+    """The first cell of each kind, with its place."""
+    words: list[str] = field(default_factory=list)
+    """Distinct words, until there are more than a few."""
+    extremes: list[int] = field(default_factory=list)
+    has_nulls: bool = False
+    text_bytes: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.counts = dict(Counter(self.counts) + Counter(other.counts))
+        self.examples = other.examples | self.examples
+        self.words = list(dict.fromkeys(self.words + other.words))[: _FEW_WORDS + 1]
+        both = self.extremes + other.extremes
+        self.extremes = [min(both), max(both)] if both else []
+        self.has_nulls |= other.has_nulls
+        self.text_bytes += other.text_bytes
+
+    def count(self, kinds: Collection[str]) -> int:
+        return sum(self.counts.get(kind, 0) for kind in kinds)
+
+    def example(self, kinds: Collection[str]) -> str:
+        return next(
+            self.examples[kind]
+            for kind in ("word", "bad date", "huge", *_KINDS)
+            if kind in kinds and kind in self.counts
+        )
+
+
+def tally_known(values: pa.Array, cells: pa.Array) -> Tally:
+    """Of a column whose type was given."""
+    return Tally(extremes=_extremes(values), has_nulls=values.null_count > 0, text_bytes=cells.nbytes)
+
+
+def tally_unknown(cells: pa.Array, reader: Reader) -> tuple[Tally, dict[str, int]]:
+    """Of a column whose type is to be found, and the row of the first cell of each kind."""
+    rest, firsts = reader.cleaned(cells), {}
+    tally = Tally(has_nulls=rest.null_count > 0, text_bytes=cells.nbytes)
+    rows, rest = np.flatnonzero(rest.is_valid()), rest.drop_null()
+
+    def take(kind: str, chosen: pa.Array) -> pa.Array:
+        nonlocal rows, rest
+        taken, mask = rest, np.asarray(chosen)
+        if mask.any():
+            tally.counts[kind], firsts[kind] = int(mask.sum()), int(rows[mask.argmax()])
+            taken, rest = (rest, rest[:0]) if mask.all() else (rest.filter(chosen), rest.filter(pc.invert(chosen)))
+            rows = rows[~mask]
+        return taken if mask.any() else taken[:0]
+
+    # Most columns are of one kind, which a few cells show. That spares a pass for each of the others.
+    if _matches(rest[:8], _ANY_KIND).false_count:
+        tally.words = take("word", pc.invert(_matches(rest, _ANY_KIND))).unique()[: _FEW_WORDS + 1].to_pylist()
+    for kind, pattern in _KINDS.items():
+        if not len(rest):
+            break
+        taken = take(kind, _matches(rest, pattern))
+        if len(taken) and (kind in _TIMES or kind in ("integer", "long")):
+            exact = Reader(_TIME_TYPES.get(kind, pa.int64()))
+            try:
+                tally.add(Tally(extremes=_extremes(exact.read(taken))))
+            except ValueError:
+                bad, value = "bad date" if kind in _TIMES else "huge", taken[exact.first_unreadable(taken)]
+                tally.counts[bad], firsts[bad] = 1, pc.index(reader.cleaned(cells), value).as_py()
+    if len(rest):
+        tally.words = take("word", rest.is_valid()).unique()[: _FEW_WORDS + 1].to_pylist()
+    return tally, firsts
+
+
+def settle(name: str, tally: Tally, marks: set[str]) -> tuple[pa.DataType, str | None]:
+    """A column's type, and its decimal mark if that was found to be a comma. It raises ValueError if in doubt.
+
+    `marks` are the decimal marks that the files could have.
+    """
+    kinds, as_text = set(tally.counts), f'types={{{name!r}: "string"}}'
+
+    def doubt(what: str, shown: Collection[str], remedy: str) -> ValueError:
+        return ValueError(
+            f"Column {name!r} {what}: {tally.example(shown)}. {remedy}; or keep it as text with Csv(..., {as_text}), "
+            "or leave it out with columns=."
+        )
+
+    if "code" in kinds and not kinds & (_POINTS | _COMMAS):
+        return TEXT, None
+    for family, what in ((_NUMBERS, "numbers"), (_TIMES, "dates"), ({"boolean"}, "true and false")):
+        odd = kinds - family - {"bad date"}
+        usual, unusual = tally.count(family), tally.count(odd)
+        # A few odd cells are more likely slips, or markers of missing values, than a column of text.
+        if odd and usual > unusual and (usual >= 9 * unusual or len(tally.words) <= _FEW_WORDS):
+            remedy = "Correct it, or list it in nulls= if it stands for a missing value"
+            raise doubt(f"holds {what}, but not only", odd, remedy)
+    if kinds <= _NUMBERS:
+        return _number_type(kinds, marks, doubt)
+    if "other date" in kinds and kinds <= _TIMES | {"other date", "bad date"}:
+        remedy = f'Give their format, as in types={{{name!r}: "%d/%m/%Y"}}'
+        raise doubt("holds dates that are not written as 2024-01-31", {"other date"}, remedy)
+    if "bad date" in kinds and kinds <= _TIMES | {"bad date"}:
+        raise doubt("holds a date that does not exist", {"bad date"}, "Correct it, or list it in nulls=")
+    if kinds <= _TIMES:
+        if "zoned" in kinds and len(kinds) > 1:
+            raise doubt("holds times with a zone, and others with none", kinds - {"zoned"}, "Give each a zone")
+        return _TIME_TYPES["time" if len(kinds) > 1 else kinds.pop()], None
+    return pa.bool_() if kinds == {"boolean"} else TEXT, None
+
+
+def _number_type(
+    kinds: set[str], marks: set[str], doubt: Callable[[str, Collection[str], str], ValueError]
+) -> tuple[pa.DataType, str | None]:
+    if kinds and kinds <= {"integer", "long", "huge"}:
+        return TEXT if "huge" in kinds else pa.int64(), None
+    if "marked" in kinds:
+        raise doubt("holds numbers with a unit or an unusual sign", {"marked"}, "Write them as plain numbers")
+    if "long" in kinds:
+        raise doubt("holds fractions, and an integer that a float would round", {"long"}, 'Give its type as "float64"')
+    say_which = 'Pass decimal="." or decimal="," to say which is the decimal mark, and the other is dropped'
+    if "grouped" in kinds or (kinds & _COMMAS and (kinds & _POINTS or marks != {","})):
+        raise doubt("holds numbers whose marks are unclear", {"grouped"} & kinds or _COMMAS, say_which)
+    if "point or thousands" in kinds and "point" not in kinds and marks != {"."}:
+        raise doubt("holds numbers whose marks are unclear", _POINTS, say_which)
+    return pa.float64(), "," if kinds & _COMMAS else None
+
+
+def decimal_marks(tallies: Collection[Tally], delimiters: Collection[str]) -> set[str]:
+    """Spreadsheets write semicolons where the decimal mark is a comma, so only then can it be one."""
+    if ";" not in delimiters:
+        return {"."}
+    numeric = [tally.counts for tally in tallies if set(tally.counts) <= _NUMBERS]
+    shown = {mark for kind, mark in (("point", "."), ("comma", ",")) if any(kind in counts for counts in numeric)}
+    return shown or {".", ","}
+
+
+def reader_for(name: str, given: Any, nulls: tuple[str, ...], decimal: str | None) -> Reader:
+    """From an entry of `types`."""
+    if isinstance(given, str) and "%" in given:
+        zone = "UTC" if "%z" in given else None
+        has_time = any(f"%{letter}" in given for letter in "HIMSXcz")
+        return Reader(pa.timestamp("us", zone) if has_time else pa.date32(), nulls, None, given)
+    type = _arrow_type(given)
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    if type is not None and (pa.types.is_string(type) or type == TEXT):
+        return Reader(TEXT, nulls)
+    if type is not None and any(is_kind(type) for is_kind in (*kinds, pa.types.is_date32, pa.types.is_timestamp)):
+        return Reader(type, nulls, decimal)
+    raise ValueError(
+        f'types[{name!r}] must be a type such as "int32", "float32", "bool", "string", "date32" or "timestamp[us]", '
+        f'or a date format such as "%d/%m/%Y"; got {given!r}.'
+    )
+
+
+def _arrow_type(given: Any) -> pa.DataType | None:
+    if isinstance(given, pa.DataType):
+        return given
+    name = str(given).removeprefix("torch.")
+    try:
+        return pa.from_numpy_dtype(np.dtype(given if isinstance(given, type) else name))
+    except (TypeError, ValueError, NotImplementedError):
+        try:
+            return pa.type_for_alias(name)
+        except ValueError:
+            return None
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^({pattern})$")
+
+
+def _nulled(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array:
+    missing = pc.is_in(cells, pa.array(nulls, TEXT))
+    return pc.if_else(missing, pa.scalar(None, TEXT), cells) if missing.true_count else cells
+
+
+def _longest(cells: pa.Array) -> int:
+    return pc.max(pc.binary_length(cells)).as_py() or 0
+
+
+def _extremes(values: pa.Array) -> list[int]:
+    known = pa.types.is_integer(values.type) and values.null_count < len(values)
+    return list(pc.min_max(values).as_py().values()) if known else []
