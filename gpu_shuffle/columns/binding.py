@@ -1,25 +1,31 @@
 """From a spec and a source's schema to a feature, refusing what cannot work."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from gpu_shuffle.columns.categories import Coding
-from gpu_shuffle.columns.features import DenseFeature, Feature, Input, Item, ListFeature, Padding, unequal_lists
-from gpu_shuffle.columns.host_steps import DecimalsToFloats, HostStep, SparkVectorsToLists, TensorsToLists, Tokenize
+from gpu_shuffle.columns.categories import Coding, merged_dictionaries
+from gpu_shuffle.columns.features import DenseFeature, Feature, Item, ListFeature, Padding
+from gpu_shuffle.columns.host_steps import (
+    DecimalsToFloats,
+    DecimalsToIntegers,
+    HostStep,
+    Input,
+    SparkVectorsToLists,
+    TensorsToLists,
+    Tokenize,
+)
 from gpu_shuffle.columns.numbers import Conversion, check_fits, default_dtype
+from gpu_shuffle.columns.shapes import list_lengths
 from gpu_shuffle.columns.specs import AsStored, Category, Column, Padded, Ragged, Reshaped, Spec, Stack
 from gpu_shuffle.columns.stored import StoredFeature
-from gpu_shuffle.common import arrow_types
+from gpu_shuffle.common import arrow_types, dtypes
 from gpu_shuffle.common.tokenizing import Tokenizer
 from gpu_shuffle.sources.scan import Scan
-
-_SAMPLE_BYTES = 1 << 18
 
 
 def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
@@ -32,7 +38,7 @@ def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
                 f"columns must be None, a list of names, or a dict of key to name or spec, got {columns!r}."
             )
         if len(set(names)) < len(names):
-            repeated = next(name for name in names if names.count(name) > 1)
+            repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"The column {repeated!r} is named twice. To load it twice, use a dict with two keys.")
         columns = {name: name for name in names}
     if not columns:
@@ -56,80 +62,55 @@ def bind(spec: Spec, scan: Scan) -> Feature:
     if isinstance(spec, Reshaped):
         return _reshaped(spec, scan)
     if isinstance(spec, Category):
-        listed = arrow_types.is_list(type)
-        item = _coded(spec, type.value_type if listed else type)
-        return ListFeature(item) if listed else DenseFeature((item,), ())
-    if arrow_types.is_text(type.value_type if arrow_types.is_list(type) else type):
+        item = _coded(spec, scan)
+        return ListFeature(item) if arrow_types.is_list(type) else DenseFeature((item,), ())
+    if arrow_types.is_text(arrow_types.item_type(type)):
         return _text(spec, type)
     item, shape = _dense(spec, scan)
     return DenseFeature((item,), shape)
 
 
-def _number_input(name: str, type: pa.DataType) -> tuple[Input, pa.DataType]:
+def _number_input(name: str, type: pa.DataType, dtype: str | None) -> tuple[Input, pa.DataType]:
     """The host step, if any, after which a column holds plain numbers or lists of them."""
     step: HostStep | None = None
     if isinstance(type, pa.FixedShapeTensorType):
         step = TensorsToLists()
     elif arrow_types.is_spark_vector(type):
         step = SparkVectorsToLists()
-    elif any(map(pa.types.is_decimal, arrow_types.leaves(type))):
-        step = DecimalsToFloats()
+    elif pa.types.is_decimal(_innermost(type)):
+        step = DecimalsToIntegers(dtype == "uint64") if dtype in dtypes.INTEGERS else DecimalsToFloats()
     return Input(name, step), step.result_type(type) if step else type
+
+
+def _innermost(type: pa.DataType) -> pa.DataType:
+    return _innermost(type.value_type) if arrow_types.is_list(type) else type
 
 
 def _dense(spec: Column, scan: Scan) -> tuple[Item, tuple[int, ...]]:
     """An item, and the shape of one row of it."""
     stored = scan.type_of(spec.name)
-    input, type = _number_input(spec.name, stored)
-    leaf = type
-    while arrow_types.is_list(leaf):
-        leaf = leaf.value_type
+    input, type = _number_input(spec.name, stored, spec.dtype)
+    leaf = _innermost(type)
     if not arrow_types.is_number(leaf):
         raise _unsupported(spec.name, stored)
-    lengths = _list_lengths(input, type, scan)
+    lengths = list_lengths(input, type, scan)
+    if isinstance(input.step, SparkVectorsToLists):
+        input = Input(spec.name, SparkVectorsToLists(lengths[0]))
     conversion = Conversion(spec.name, leaf, (spec.dtype or default_dtype(leaf),), spec.fill)
     shape = input.step.shape(stored) if isinstance(input.step, TensorsToLists) else lengths
     return Item(input, None, conversion, lengths), shape
 
 
-def _list_lengths(input: Input, type: pa.DataType, scan: Scan) -> tuple[int, ...]:
-    """The length of each level of lists, from the type or else from the first rows that have one."""
-    lengths, level = [], type
-    while isinstance(level, pa.FixedSizeListType):
-        lengths, level = [*lengths, level.list_size], level.value_type
-    if not arrow_types.is_list(level):
-        return tuple(lengths)
-    types = {input.column: scan.type_of(input.column)}
-    for part in scan.parts:
-        for piece in part.read(types, _SAMPLE_BYTES):
-            found = _sample_lengths(input, piece[input.column], part.segment.where)
-            if found is not None:
-                return found
-    raise ValueError(
-        f"Column {input.column!r} has only null lists, so its width is unknown. Load it with Ragged, or "
-        "leave it out with columns=."
-    )
-
-
-def _sample_lengths(input: Input, array: pa.Array, where: str) -> tuple[int, ...] | None:
-    lengths: list[int] = []
-    array = array.drop_null()
-    if isinstance(input.step, SparkVectorsToLists):
-        array = input.apply(array[:1], where)
-    while arrow_types.is_list(array.type):
-        found = np.asarray(array.value_lengths().drop_null().unique())
-        if len(found) > 1:
-            raise unequal_lists(input.column, where, *found[:2])
-        if not len(found) and 0 not in lengths:
-            return None
-        lengths.append(int(found[0]) if len(found) else 0)
-        array = array.flatten()
-    return tuple(lengths)
-
-
-def _coded(spec: Category, type: pa.DataType) -> Item:
-    coding = Coding(spec.name, type, spec.vocabulary, spec.buckets)
-    return Item(Input(spec.name), coding, Conversion(spec.name, pa.int64(), ("int64",)), ())
+def _coded(spec: Category, scan: Scan) -> Item:
+    input, type = _number_input(spec.name, scan.type_of(spec.name), "int64")
+    if not isinstance(input.step, DecimalsToIntegers | TensorsToLists):
+        input, type = Input(spec.name), scan.type_of(spec.name)
+    stored_items = (arrow_types.item_type(arrow_types.plain(stored)) for _, stored in scan.stored_types(spec.name))
+    if all(map(pa.types.is_null, stored_items)):  # Such a column has no type for a vocabulary to match.
+        coding = Coding(spec.name, pa.int64(), None, 1)
+    else:
+        coding = Coding(spec.name, arrow_types.item_type(type), spec.vocabulary, spec.buckets)
+    return Item(input, coding, Conversion(spec.name, pa.int64(), ("int64",)), ())
 
 
 def _stack(spec: Stack, scan: Scan) -> Feature:
@@ -143,10 +124,9 @@ def _stack(spec: Stack, scan: Scan) -> Feature:
 
 def _stack_item(spec: Column | Category, stack: Stack, scan: Scan) -> Item:
     if isinstance(spec, Category):
-        type = scan.type_of(spec.name)
-        if arrow_types.is_list(type):
+        if arrow_types.is_list(scan.type_of(spec.name)):
             raise ValueError(f"Category({spec.name!r}) is ragged, so it cannot be in a Stack. Give it its own key.")
-        item = _coded(spec, type)
+        item = _coded(spec, scan)
         conversion = replace(item.conversion, casts=(stack.dtype or "int64",), warn_if_rounded=True)
         return replace(item, conversion=conversion)
     fill = stack.fill if spec.fill is None else spec.fill
@@ -170,7 +150,7 @@ def _reshaped(spec: Reshaped, scan: Scan) -> Feature:
 def _lists(spec: Ragged | Padded, stored: pa.DataType) -> Feature:
     kind, pad_id = type(spec).__name__, None
     if spec.tokenizer is None:
-        input, listed = _number_input(spec.name, stored)
+        input, listed = _number_input(spec.name, stored, spec.dtype)
     elif pa.types.is_large_string(stored):
         step = Tokenize(Tokenizer(spec.tokenizer))
         input, listed, pad_id = Input(spec.name, step), step.result_type(stored), step.tokenizer.pad_id
@@ -201,25 +181,22 @@ def _text(spec: Column, type: pa.DataType) -> Feature:
 
 def _as_stored(name: str, type: pa.DataType, scan: Scan) -> Feature:
     if not all(arrow_types.is_number(leaf) or arrow_types.is_text(leaf) for leaf in arrow_types.leaves(type)):
-        raise _unsupported(name, type)
+        raise ValueError(f"Column {name!r} holds {type}, which is not supported. Write the data without it.")
     stored = [stored for _, stored in scan.stored_types(name)]
     if not all(map(pa.types.is_dictionary, stored)) or not (arrow_types.is_text(type) or pa.types.is_integer(type)):
         return StoredFeature(name, type)
-    # Each row group has a dictionary of its own; batches need the same categories throughout.
-    values = pa.array([], type)
-    for part in scan.parts:
-        for piece in part.segment.read([name], part.segment.num_rows):
-            values = pc.unique(pa.chunked_array([values, piece[name].dictionary.cast(type)]))
-    return StoredFeature(name, type, None, Coding(name, type, values.drop_null(), None), stored[0].ordered)
+    values, in_order = merged_dictionaries(scan, name)
+    ordered = in_order and all(dictionary.ordered for dictionary in stored)
+    return StoredFeature(name, type, None, Coding(name, type, values, None), ordered)
 
 
 def _unsupported(name: str, type: pa.DataType) -> ValueError:
     if pa.types.is_struct(type) and type.num_fields:
         remedy = f"Name its fields, such as {f'{name}.{type.field(0).name}'!r}"
-    elif arrow_types.is_text(type.value_type if arrow_types.is_list(type) else type):
+    elif arrow_types.is_text(arrow_types.item_type(type)):
         remedy = "Encode it with Category"
     else:
-        remedy = "Flatten it into numbers, strings or lists of them, read it with ShufflingDataset"
+        remedy = "Write it as numbers, strings or plain lists of them, read it with ShufflingDataset"
     return ValueError(
         f"Column {name!r} holds {type}, which cannot become a tensor. {remedy}, or leave it out with columns=."
     )

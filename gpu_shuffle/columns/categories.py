@@ -1,6 +1,7 @@
 """Codes for strings and sparse ids, by a vocabulary or by hashing."""
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +12,19 @@ import pyarrow.compute as pc
 from gpu_shuffle.backends.arrow import from_arrow, offsets_of
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array, Lookup, Vector
+from gpu_shuffle.columns.host_steps import DecimalsToIntegers, Input
 from gpu_shuffle.columns.numbers import Context
 from gpu_shuffle.common import arrow_types, checks
 from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.scan import Scan
 
+_KINDS = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
 _MERGE_AFTER = 1 << 22  # Counts that wait before they are added up.
 
 
 def check_categorical(column: str, type: pa.DataType) -> None:
-    kinds = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
-    if not any(is_kind(type) for is_kind in kinds):
+    if _kind(type) is None:
         raise ValueError(
             f"Column {column!r} holds {type}, but categories are made of strings, binary, integers or bools, "
             "or lists of them. Write it as one of those, or load it with Column."
@@ -36,19 +39,34 @@ def vocabulary(source: Any, column: str, *, min_count: int = 1, max_size: int | 
     min_count, max_size = checks.integer("min_count", min_count, 1), checks.optional_integer("max_size", max_size, 1)
     scan = open_source(source)
     type = scan.type_of(checks.column_name("column", column))
-    check_categorical(column, type.value_type if arrow_types.is_list(type) else type)
+    input = Input(column, DecimalsToIntegers() if pa.types.is_decimal(arrow_types.item_type(type)) else None)
+    check_categorical(column, arrow_types.item_type(input.step.result_type(type) if input.step else type))
     counts: list[pa.Table] = []
-    for piece in scan.read(column):
+    for stored in scan.read(column):
+        piece = input.apply(getattr(stored, "storage", stored), scan.description)
         items = piece.flatten() if arrow_types.is_list(type) else piece
         counts.append(pa.Table.from_struct_array(items.drop_null().value_counts()))
         if sum(map(len, counts[1:])) > max(_MERGE_AFTER, len(counts[0])):
             counts = [_add_up(counts)]
     total = _add_up(counts)
     total = total.filter(pc.greater_equal(total["counts"], min_count))
-    values: list[Any] = total.sort_by([("counts", "descending"), ("values", "ascending")])["values"][
-        :max_size
-    ].to_pylist()
+    ranked = total.sort_by([("counts", "descending"), ("values", "ascending")])
+    values: list[Any] = ranked["values"][:max_size].to_pylist()
     return values
+
+
+def merged_dictionaries(scan: Scan, column: str) -> tuple[pa.Array, bool]:
+    """The values in all of a dictionary column's dictionaries, and whether each has them in that order."""
+    type, dictionaries = scan.type_of(column), list[pa.Array]()
+    for part in scan.parts:
+        for piece in part.segment.read([column], part.segment.num_rows):
+            dictionary = piece[column].dictionary.cast(type).drop_null()
+            if not dictionaries or not dictionary.equals(dictionaries[-1]):
+                dictionaries.append(dictionary)
+    dictionaries.sort(key=len, reverse=True)  # The fullest is the likeliest to settle the order.
+    encoded = pa.concat_arrays(dictionaries).dictionary_encode()
+    places = np.split(encoded.indices.to_numpy(), np.cumsum([len(values) for values in dictionaries]))
+    return encoded.dictionary, all((np.diff(own) > 0).all() for own in places)
 
 
 def _add_up(counts: list[pa.Table]) -> pa.Table:
@@ -68,9 +86,11 @@ class Coding:
         self._lookups: dict[str, Lookup] = {}
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        type = pa.int64() if self.items is None else self.items.type
-        return Coding, (self.column, type, self.items, self._buckets)
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_lookups", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lookups={}, _lock=threading.Lock())
 
     def __repr__(self) -> str:
         return f"Coding({self.column!r}, {self._digest})"
@@ -124,16 +144,27 @@ def _keys(items: Vector) -> Vector:
     return Vector(items.size, values=values.view(np.int64) if values.dtype.itemsize == 8 else values.astype(np.int64))
 
 
+def _kind(type: pa.DataType) -> int | None:
+    return next((index for index, is_kind in enumerate(_KINDS) if is_kind(type)), None)
+
+
+def _as_arrow(items: Any, wanted: pa.DataType) -> pa.Array:
+    if not isinstance(items, pa.Array | pa.ChunkedArray):
+        # An array is copied, so that changing it later cannot change the codes.
+        values = items if isinstance(items, Sequence) else np.asarray(items).copy()
+        items = pa.array(values, wanted if wanted == pa.uint64() else None)
+    if isinstance(items, pa.ChunkedArray):
+        return items.cast(arrow_types.plain(items.type)).combine_chunks()
+    return items
+
+
 def _checked_items(column: str, type: pa.DataType, items: Any) -> pa.Array:
     wanted = type if type == pa.uint64() or not pa.types.is_integer(type) else pa.int64()
     try:
-        if isinstance(items, pa.ChunkedArray):
-            items = items.combine_chunks()
-        given = items if isinstance(items, pa.Array) else pa.array(items, wanted if wanted == pa.uint64() else None)
-        plain = arrow_types.plain(given.type)
-        if len(given) and (arrow_types.is_text(plain) != arrow_types.is_text(wanted) or pa.types.is_floating(plain)):
+        given = _as_arrow(items, wanted)
+        if len(given) > given.null_count and _kind(arrow_types.plain(given.type)) != _kind(wanted):
             raise TypeError(f"it holds {given.type}")
-        array = given.cast(wanted)
+        array = given.cast(wanted) if len(given) else pa.array([], wanted)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ValueError(
             f"The vocabulary of column {column!r} must hold values of its type, {type}: {error}. "

@@ -6,32 +6,19 @@ Casts, fills and vocabularies are all applied here, so that engines and gathers 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from gpu_shuffle.backends.blocks import take_vector
 from gpu_shuffle.backends.layout import Slot
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array, Lists, Vector
 from gpu_shuffle.columns.categories import Coding
-from gpu_shuffle.columns.host_steps import ColumnError, HostStep
+from gpu_shuffle.columns.host_steps import Input as Input  # noqa: PLC0414 - Part of a feature's interface.
 from gpu_shuffle.columns.numbers import Context, Conversion
-
-
-class Input(NamedTuple):
-    """A source column, and what is done to it on the host."""
-
-    column: str
-    step: HostStep | None = None
-
-    def apply(self, array: pa.Array, where: str) -> pa.Array:
-        try:
-            return self.step(array) if self.step else array
-        except ColumnError as error:
-            raise ValueError(f"Column {self.column!r} of {where} {error}.") from error.__cause__
 
 
 class ListKind(NamedTuple):
@@ -107,11 +94,11 @@ class DenseFeature(Feature):
     items: tuple[Item, ...]
     shape: tuple[int, ...]
 
-    @property
+    @cached_property
     def inputs(self) -> Sequence[Input]:
         return [item.input for item in self.items]
 
-    @property
+    @cached_property
     def slots(self) -> Sequence[Slot]:
         widths = tuple(math.prod(item.shape) for item in self.items)
         return [Slot(self.items[0].conversion.dtype, self.shape, widths)]
@@ -135,7 +122,7 @@ class ListFeature(Feature):
 
     item: Item
     max_length: int | None = None
-    padding: Padding | None = None
+    padding: Padding | None = field(default=None, repr=False)  # Applied by the gather, so not in the cache key.
 
     @property
     def inputs(self) -> Sequence[Input]:

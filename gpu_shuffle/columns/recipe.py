@@ -1,7 +1,6 @@
 """All of a loader's features together: what to read, and how it becomes a block."""
 
-import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +8,15 @@ import pyarrow as pa
 
 from gpu_shuffle.backends.arrow import from_arrow
 from gpu_shuffle.backends.blocks import Block, Note, fitting_layout
-from gpu_shuffle.backends.layout import Layout, Range, layout_of, union
+from gpu_shuffle.backends.layout import layout_of
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array, Lists, Vector
+from gpu_shuffle.columns import estimates
 from gpu_shuffle.columns.binding import bind
-from gpu_shuffle.columns.features import DenseFeature, Feature, Input, Item
-from gpu_shuffle.columns.host_steps import SparkVectorsToLists, Tokenize
+from gpu_shuffle.columns.features import Feature
+from gpu_shuffle.columns.host_steps import Input, SparkVectorsToLists, Tokenize
 from gpu_shuffle.columns.numbers import Context
 from gpu_shuffle.columns.specs import Spec
-from gpu_shuffle.columns.stored import StoredFeature
-from gpu_shuffle.common import arrow_types, dtypes
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.sources.scan import Scan
 
@@ -47,11 +45,15 @@ class Recipe:
         self.types = {input.column: scan.type_of(input.column) for input in self.inputs}
         self.list_kinds = [kind for feature in self.features for kind in feature.list_kinds]
         stored_bytes = {name: scan.row_bytes(name) for name in self.types}
-        self.list_row_bytes = sum(_list_bytes(feature, stored_bytes, self.types) for feature in self.features)
+        columns = [feature.inputs[0].column for feature in self.features]
+        self.list_row_bytes = sum(
+            estimates.list_bytes(feature, self.types[column], stored_bytes[column])
+            for feature, column in zip(self.features, columns, strict=True)
+        )
         """An estimate of one row's share of a block's lists."""
         self.guess = layout_of(
             tuple(slot for feature in self.features for slot in feature.slots),
-            tuple(span for feature in self.features for span in _guess_ranges(feature, scan)),
+            tuple(span for feature in self.features for span in estimates.lane_ranges(feature, scan)),
         )
         """The layout that the source's statistics suggest."""
         grows = any(isinstance(input.step, SparkVectorsToLists | Tokenize) for input in self.inputs)
@@ -103,55 +105,3 @@ class Recipe:
         for feature in self.features:
             for coding in feature.codings:
                 coding.release()
-
-    def may_be_null(self, layout: Layout, member: Member) -> bool:
-        """Whether a stored feature has nulls anywhere in data of this layout."""
-        lane = sum(len(slot.lane_widths) for slot in layout.slots[: member.slots.start])
-        return layout.ranges[lane] != (1, 1)
-
-
-def _list_bytes(feature: Feature, stored_bytes: Mapping[str, float], types: Mapping[str, pa.DataType]) -> float:
-    if not feature.list_kinds:
-        return 0.0
-    column = feature.inputs[0].column
-    offsets = 8 * len(feature.list_kinds)
-    if isinstance(feature, StoredFeature):
-        return offsets + stored_bytes[column]
-    leaf = next(arrow_types.leaves(types[column]))
-    stored_item = 4 if arrow_types.is_text(leaf) or leaf.bit_width <= 32 else 8  # A token is about 4 bytes.
-    items = min(stored_bytes[column] / stored_item, getattr(feature, "max_length", None) or math.inf)
-    return offsets + items * dtypes.carrier(feature.list_kinds[0].dtype).itemsize
-
-
-def _guess_ranges(feature: Feature, scan: Scan) -> Iterator[Range]:
-    if isinstance(feature, DenseFeature):
-        yield from (_item_range(item, scan) if feature.slots[0].ranged else None for item in feature.items)
-    elif isinstance(feature, StoredFeature):
-        low, high, has_nulls = scan.statistics(feature.column)
-        yield None if has_nulls is None else (int(not has_nulls), 1)
-        known = pa.types.is_integer(feature.held_type) and not feature.categories and isinstance(low, int)
-        for slot in feature.slots[1:]:
-            yield _clip(union([(low, high), (0, 0) if has_nulls else None]), slot.dtype) if known else None
-
-
-def _item_range(item: Item, scan: Scan) -> Range:
-    conversion = item.conversion
-    if item.coding is not None:
-        return _clip((0, item.coding.largest), conversion.dtype)
-    if conversion.dtype == "bool":
-        return 0, 1
-    if not pa.types.is_integer(conversion.stored):
-        return None
-    low, high, has_nulls = scan.statistics(item.input.column)
-    if not isinstance(low, int):
-        return None
-    filled = conversion.fill is not None and has_nulls is not False
-    return _clip(union([(low, high), (int(conversion.fill),) * 2 if filled else None]), conversion.dtype)
-
-
-def _clip(span: Range, dtype: str) -> Range:
-    """Statistics can be wrong, and can cover rows that a filter removes."""
-    if span is None:
-        return None
-    low, high = max(span[0], dtypes.limits(dtype)[0]), min(span[1], dtypes.limits(dtype)[1])
-    return (low, high) if low <= high else None

@@ -15,7 +15,8 @@ import pyarrow as pa
 from gpu_shuffle.backends.layout import Slot
 from gpu_shuffle.backends.vectors import Array, Lists, Vector
 from gpu_shuffle.columns.categories import Coding
-from gpu_shuffle.columns.features import Feature, Input, ListKind, offsets_from
+from gpu_shuffle.columns.features import Feature, ListKind, offsets_from
+from gpu_shuffle.columns.host_steps import Input
 from gpu_shuffle.columns.numbers import Context
 from gpu_shuffle.common import arrow_types
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
+NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
+"""In each of Arrow's units of time."""
+
 _types = pa.types
 
 
@@ -39,6 +42,16 @@ def map_children(type: pa.DataType, function: Callable[[pa.DataType], pa.DataTyp
     if _types.is_struct(type):
         return pa.struct([(field.name, function(field.type)) for field in type])
     return type
+
+
+def with_leaf(type: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+    """Lists nested as `type`'s are, but of `leaf`."""
+    return map_children(type, lambda child: with_leaf(child, leaf)) if is_list(type) else leaf
+
+
+def item_type(type: pa.DataType) -> pa.DataType:
+    """What a plain type's lists hold, or the type itself if it is no list."""
+    return type.value_type if is_list(type) else type
 
 
 def leaves(type: pa.DataType) -> Iterator[pa.DataType]:

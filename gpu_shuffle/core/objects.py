@@ -1,6 +1,6 @@
 """Stored features as Python lists and as DataFrames."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ class FrameAssembler:
     """pandas DataFrames on the CPU, and cuDF's on a GPU."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
         self._members = [(m, m.feature) for m in recipe.members.values() if isinstance(m.feature, StoredFeature)]
         self._categories: dict[str, Any] = {}
 
@@ -36,8 +35,10 @@ class FrameAssembler:
 
     def __call__(self, chunk: Chunk) -> list[Any]:
         backend, values = chunk.backend, [part.values() for part in chunk.lists]
+        first_lanes = list(accumulate((len(slot.lane_widths) for slot in chunk.layout.slots), initial=0))
+        # The layout is that of all the data, so a column is nullable in every batch or in none.
         schema = pa.schema(
-            pa.field(feature.column, feature.held_type, self._recipe.may_be_null(chunk.layout, member))
+            pa.field(feature.column, feature.held_type, chunk.layout.ranges[first_lanes[member.slots.start]] != (1, 1))
             for member, feature in self._members
         )
         frames = []

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, ClassVar, NamedTuple, TypeAlias
 
 from gpu_shuffle.common import checks
 
@@ -30,6 +30,8 @@ class File(ABC):
     size: int
     version: str
     """Changes when the contents do."""
+    is_local: ClassVar[bool] = False
+    """Whether `local_path` costs nothing."""
 
     @abstractmethod
     def read(self, span: Span) -> bytes: ...
@@ -58,6 +60,7 @@ class LocalFile(File):
     name: str
     size: int
     version: str
+    is_local: ClassVar[bool] = True
 
     @classmethod
     def at(cls, path: str) -> "LocalFile":
@@ -67,9 +70,12 @@ class LocalFile(File):
         return cls(path, status.st_size, f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}")
 
     def read(self, span: Span) -> bytes:
-        with open(self.name, "rb") as stream:
-            stream.seek(span[0])
-            return stream.read(span[1] - span[0])
+        try:
+            with open(self.name, "rb") as stream:
+                stream.seek(span[0])
+                return stream.read(span[1] - span[0])
+        except FileNotFoundError:
+            raise self.changed("removed") from None
 
     @contextmanager
     def local_path(self, spans: Sequence[Span] | None = None) -> Iterator[str]:
@@ -83,7 +89,8 @@ class LocalFile(File):
 
     def _check(self) -> None:
         try:
-            if self.at(self.name) != self:
+            # The inode is left out: a FUSE mount gives each machine of a cluster another one.
+            if self.at(self.name).version.rpartition(":")[0] != self.version.rpartition(":")[0]:
                 raise self.changed()
         except FileNotFoundError:
             raise self.changed("removed") from None

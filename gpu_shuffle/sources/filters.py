@@ -1,106 +1,107 @@
 """Row filters in pyarrow's list form, settled when the source opens so that its length is exact."""
 
-import datetime
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpu_shuffle.common import host
-from gpu_shuffle.common.digests import digest
+from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import ordered_map
-from gpu_shuffle.sources.scan import ROW, Part, Scan, Types
+from gpu_shuffle.sources import pruning
+from gpu_shuffle.sources.pruning import Condition, Mask
+from gpu_shuffle.sources.row_groups import RowGroup
+from gpu_shuffle.sources.scan import Part, Scan, Types
 
 _OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=", "in", "not in")
-_PLACE = "place in the piece"
+_FORM = 'filters must be a list of (column, operator, value), such as [("month", ">", 6)], or a list of such lists'
 
 
-class _Condition(NamedTuple):
-    column: str
-    operator: str
-    value: Any
-
-    def ruled_out(self, part: Part) -> bool:
-        """Whether the part's least and greatest values show that no row meets it."""
-        if self.column == ROW:
-            return False
-        low, high, _ = part.segment.statistics(self.column)
-        values = self.value if self.operator in ("in", "not in") else [self.value]
-        # Only where Python compares as Arrow does. NaN, as a bound or a value, rules nothing out.
-        if not all(type(item) is type(low) for item in (high, *values)):
-            return False
-        if type(low) not in (int, float, str, bool, datetime.date):
-            return False
-        if self.operator in ("!=", "not in"):
-            return self.operator == "!=" and not isinstance(low, float) and low == high == self.value
-        if self.operator in ("=", "==", "in"):
-            return not isinstance(low, float) and all(value < low or value > high for value in values)
-        beyond = {"<": low >= self.value, "<=": low > self.value, ">": high <= self.value, ">=": high < self.value}
-        return bool(beyond[self.operator])
+class _Filtered(NamedTuple):
+    part: Part
+    statistics_hold: bool
 
 
 class Filters:
     def __init__(self, filters: object) -> None:
-        form = (
-            'filters must be a list of (column, operator, value), such as [("month", ">", 6)], or a list of such lists'
-        )
         if not isinstance(filters, list | tuple) or not filters:
-            raise TypeError(f"{form}, got {filters!r}.")
-        self._alternatives: list[list[_Condition]] = []
+            raise TypeError(f"{_FORM}, got {filters!r}.")
+        self._alternatives: list[list[Condition]] = []
         for conditions in [filters] if _is_condition(filters[0]) else filters:
             if not isinstance(conditions, list | tuple) or not conditions or not all(map(_is_condition, conditions)):
-                raise TypeError(f"{form}, got {filters!r}.")
+                raise TypeError(f"{_FORM}, got {filters!r}.")
             self._alternatives.append([_checked(*condition) for condition in conditions])
 
     def apply(self, scan: Scan) -> Scan:
+        """`scan` must be of whole row groups."""
         types = {c.column: scan.type_of(c.column) for conditions in self._alternatives for c in conditions}
         try:
-            expression = pq.filters_to_expression(self._alternatives)
-            pa.schema(types).empty_table().filter(expression)
+            pa.schema(types).empty_table().filter(pq.filters_to_expression(self._alternatives))
+            parts = [part for part in self._kept(scan, types) if part.num_rows]
         except (pa.ArrowException, TypeError, OverflowError) as error:
             shown = ", ".join(f"{name} is {type}" for name, type in types.items())
             raise ValueError(
                 f"The filters cannot be applied to {scan.description}, where {shown}: {error}. Compare each "
                 "column with values of its own type."
             ) from None
-        possible = [
-            part
-            for part in scan.parts
-            if not all(any(c.ruled_out(part) for c in conditions) for conditions in self._alternatives)
-        ]
-        threads = host.cores()
-        kept = ordered_map(
-            lambda part: _filter(part, types, expression), possible, threads=threads, ahead=threads, name="filter"
-        )
+        rows = [(part.first_row, None if part.selected is None else digest_bytes(part.selected)) for part in parts]
         return replace(
             scan,
             description=f"{scan.description} after its filters",
-            parts=[part for part in kept if part.num_rows],
-            identity=scan.identity and digest(scan.identity, self._alternatives),
+            parts=parts,
+            identity=scan.identity and digest(scan.identity, "filtered", rows),
+            filtered=True,
         )
+
+    def _kept(self, scan: Scan, types: Types) -> list[Part]:
+        """Statistics are believed only if they hold in every row group read, and one is read from each writer."""
+        groups = [cast(RowGroup, part.segment) for part in scan.parts]
+        claims = {name: [part.statistics(name) for part in scan.parts] for name in types}
+        candidates = self._possible(lambda c: pruning.by_folders(groups, c))
+        likely = self._possible(
+            lambda c: pruning.by_folders(groups, c) & pruning.by_statistics(claims[c.column], c, types[c.column])
+        )
+        witnesses = {groups[index].parent.metadata.created_by: index for index in [*candidates, *likely]}
+        found = self._read(scan, types, {*likely, *witnesses.values()})
+        if not all(filtered.statistics_hold for filtered in found.values()):
+            found |= self._read(scan, types, set(candidates) - found.keys())
+        return [found[index].part for index in sorted(found)]
+
+    def _possible(self, may_meet: Callable[[Condition], Mask]) -> list[int]:
+        masks = [np.all([may_meet(c) for c in conditions], axis=0) for conditions in self._alternatives]
+        return [int(index) for index in np.flatnonzero(np.any(masks, axis=0))]
+
+    def _read(self, scan: Scan, types: Types, indices: Iterable[int]) -> dict[int, _Filtered]:
+        expression, threads, ordered = pq.filters_to_expression(self._alternatives), host.cores(), sorted(indices)
+
+        def apply(index: int) -> _Filtered:
+            part, kept, hold = scan.parts[index], [], True
+            for piece in part.read(types):
+                kept.append(pruning.meeting(pa.table(piece), expression))
+                hold = hold and not any(pruning.contradicts(piece[name], part.statistics(name)) for name in types)
+            return _Filtered(part.keep(np.concatenate(kept)), hold)
+
+        filtered = ordered_map(apply, ordered, threads=threads, ahead=threads, name="filter")
+        return dict(zip(ordered, filtered, strict=True))
 
 
 def _is_condition(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[0], str)
 
 
-def _checked(column: str, operator: str, value: Any) -> _Condition:
+def _checked(column: str, operator: str, value: Any) -> Condition:
     if operator not in _OPERATORS:
         raise ValueError(f"The filter on {column!r} has the operator {operator!r}. Choose from {_OPERATORS}.")
     if operator in ("in", "not in"):
-        if isinstance(value, str | bytes) or not hasattr(value, "__iter__"):
+        if isinstance(value, str | bytes) or not isinstance(value, Iterable):
             raise TypeError(f"The filter {column!r} {operator} needs a list or set of values, got {value!r}.")
-        value = sorted(value.tolist() if isinstance(value, np.ndarray) else value, key=repr)
-    return _Condition(column, operator, value)
-
-
-def _filter(part: Part, types: Types, expression: Any) -> Part:
-    kept, done = np.zeros(part.num_rows, np.bool_), 0
-    for piece in part.read(types):
-        count = len(next(iter(piece.values())))
-        table = pa.table({**piece, _PLACE: np.arange(done, done + count)})
-        kept[table.filter(expression)[_PLACE].to_numpy()] = True
-        done += count
-    return part.keep(kept)
+        value = list(value)
+    elif value is None:
+        raise ValueError(
+            f"The filter {column!r} {operator} None would keep no row, since nulls compare with nothing. Use "
+            f'({column!r}, "in", [None]) to keep nulls, or "not in" to drop them.'
+        )
+    return Condition(column, operator, value)

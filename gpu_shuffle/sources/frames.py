@@ -8,14 +8,20 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.sources import schemas
-from gpu_shuffle.sources.scan import ROW, Scan, Segment, whole_parts
+from gpu_shuffle.sources.scan import Scan, Segment, whole_parts
 
 _SEGMENT_BYTES = 32 << 20
 
 
 def index_fields(schema: pa.Schema) -> set[str]:
-    """The columns in which pandas stored an index that has no name."""
-    return {name for name in schema.names if re.fullmatch(r"__index_level_\d+__", name)}
+    """The columns in which pandas or Dask stored an index that has no name."""
+    return {name for name in schema.names if re.fullmatch(r"__index_level_\d+__|__null_dask_index__", name)}
+
+
+def visible_names(schema: pa.Schema) -> tuple[str, ...]:
+    """What `columns=None` selects."""
+    hidden = index_fields(schema)
+    return tuple(dict.fromkeys(name for name in schema.names if name not in hidden))
 
 
 def named_ranges(schema: pa.Schema, num_rows: int) -> dict[str, range]:
@@ -44,8 +50,9 @@ class TableSlice(Segment):
 
     def read(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         table = self._table.select(list(dict.fromkeys(map(self._column_of, names))))
+        paths = {name: schemas.field_path(table.schema, name) for name in names}
         for batch in table.to_batches(max_rows):
-            yield {name: schemas.pick(batch, name) for name in names}
+            yield {name: schemas.pick(batch, path) for name, path in paths.items()}
 
     def decoded_bytes(self, name: str) -> int:
         column = self._table.column(self._column_of(name))
@@ -92,6 +99,4 @@ def scan_frame(frame: Any) -> Scan:
         table = table.append_column(name, pa.array(np.arange(index.start, index.stop, index.step)))
     step = max(1, table.num_rows * _SEGMENT_BYTES // max(1, table.get_total_buffer_size()))
     slices = [TableSlice(table.slice(first, step), where, refused) for first in range(0, table.num_rows, step)]
-    hidden = index_fields(table.schema) | {ROW}
-    names = tuple(name for name in table.schema.names if name not in hidden)
-    return Scan(where, names, [(where, table.schema)], whole_parts(slices), identity=None)
+    return Scan(where, visible_names(table.schema), [(where, table.schema)], whole_parts(slices), identity=None)

@@ -31,9 +31,9 @@ def _open(source: Any, cache_dir: Path | None) -> Scan:
         )
     if hasattr(source, "__dask_graph__") and hasattr(source, "columns"):
         return scan_dask_frame(source)
-    if hasattr(source, "columns") and (hasattr(source, "__arrow_c_stream__") or library == "cudf"):
+    if (hasattr(source, "__arrow_c_stream__") or library == "cudf") and hasattr(source, "columns"):
         return scan_frame(source)
     raise TypeError(
-        "source must be a path, folder, glob or URL, a list of them, a pyarrow, pandas, cuDF or Dask frame, "
-        f"or Parquet(...), Csv(...), Text(...) or Windows(...); got a {type(source).__name__}."
+        "source must be a path, folder, glob or URL, a list of them, a pyarrow, pandas, Polars, cuDF or Dask "
+        f"frame, or Parquet(...), Csv(...), Text(...) or Windows(...); got a {type(source).__name__}."
     )

@@ -1,6 +1,6 @@
 """The Parquet source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,13 @@ import pyarrow as pa
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.sources import hive
-from gpu_shuffle.sources.files import LocalFile, Paths, check_paths, list_files
+from gpu_shuffle.sources.files import Paths, check_paths, list_files
 from gpu_shuffle.sources.filters import Filters
+from gpu_shuffle.sources.frames import visible_names
+from gpu_shuffle.sources.leaves import StoredSchemas
 from gpu_shuffle.sources.remote import public
 from gpu_shuffle.sources.row_groups import ParquetFile
-from gpu_shuffle.sources.scan import ROW, Scan, Source, whole_parts
+from gpu_shuffle.sources.scan import Scan, Source, whole_parts
 
 _FOOTER_REQUESTS = 16
 
@@ -44,30 +46,35 @@ class Parquet(Source):
     def open(self, cache_dir: Path | None = None) -> Scan:
         listed = list_files(self._paths, self._storage_options)
         partitions = hive.partition_values([folders for _, folders in listed])
-        threads = 0 if all(isinstance(file, LocalFile) for file, _ in listed) else _FOOTER_REQUESTS
+        threads = 0 if all(file.is_local for file, _ in listed) else _FOOTER_REQUESTS
+        known_schemas = StoredSchemas()
         opened = ordered_map(
-            lambda i: ParquetFile(listed[i].file, partitions[i]),
+            lambda i: ParquetFile(listed[i].file, partitions[i], known_schemas),
             range(len(listed)),
             threads=threads,
             ahead=4 * threads,
             name="footers",
         )
-        # A file with no rows may have any schema, or none.
-        files = [file for file in opened if any(file.group_rows)]
-        schemas: dict[pa.Schema, str] = {}
-        names: dict[str, None] = {}
-        for file in files:
-            schemas.setdefault(file.schema, file.file.name)
-            names |= dict.fromkeys(name for name in file.schema.names if name not in file.unnamed_index)
+        every = list(opened)
+        files = [file for file in every if any(file.group_rows)]  # One with no rows may have any schema, or none.
+        schemas = _distinct_schemas(files)
+        versions = [(file.file.name, file.file.version, file.footer_digest) for file in every]
         scan = Scan(
             description=self._description(),
-            names=tuple(name for name in names if name != ROW),
-            schemas=[(where, schema) for schema, where in schemas.items()],
+            names=tuple(dict.fromkeys(name for _, schema in schemas for name in visible_names(schema))),
+            schemas=schemas,
             parts=whole_parts([group for file in files for group in file.row_groups()]),
-            identity=digest("Parquet", [(file.name, file.version, folders) for file, folders in listed]),
+            identity=digest("Parquet", versions, [folders for _, folders in listed]),
         )
         return self._filters.apply(scan) if self._filters and scan.parts else scan
 
     def _description(self) -> str:
         more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
         return public(self._paths[0]) + more
+
+
+def _distinct_schemas(files: Sequence[ParquetFile]) -> list[tuple[str, pa.Schema]]:
+    firsts: dict[object, ParquetFile] = {}
+    for file in files:
+        firsts.setdefault((file.stored, *file.added_types), file)
+    return [(file.file.name, pa.schema([*file.stored_schema, *file.added_types.items()])) for file in firsts.values()]

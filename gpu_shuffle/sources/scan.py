@@ -1,11 +1,12 @@
 """An opened source: its columns, and its rows as parts that can be read independently."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +14,15 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.common import checks
 from gpu_shuffle.sources.schemas import conform, reconcile, resolve
+from gpu_shuffle.sources.statistics import Statistics as Statistics  # noqa: PLC0414 - Segments return it.
+from gpu_shuffle.sources.statistics import combined
 
 ROW = "_row"
 _DEFAULT_PIECE_BYTES = 16 << 20
+_SAMPLED_ROWS = 32
 
 Types: TypeAlias = Mapping[str, pa.DataType]
 """Columns by name, each with the plain type to read it as."""
-
-
-class Statistics(NamedTuple):
-    """What metadata claims of a column's values. It guides packing and is never trusted for it."""
-
-    low: Any = None
-    high: Any = None
-    has_nulls: bool | None = None
 
 
 class Segment(ABC):
@@ -75,6 +71,12 @@ class Part:
         mask = self.mask()
         mask[np.flatnonzero(mask)] = kept
         return replace(self, num_rows=int(kept.sum()), selected=np.packbits(mask))
+
+    def statistics(self, name: str) -> Statistics:
+        """Of all the segment's rows."""
+        if name == ROW:
+            return Statistics(self.first_row, self.first_row + self.segment.num_rows - 1, False)
+        return self.segment.statistics(name)
 
     def stored_row_bytes(self, types: Types) -> float:
         stored = sum(self.segment.decoded_bytes(name) for name in types if name != ROW)
@@ -126,6 +128,8 @@ class Scan:
     """None is empty."""
     identity: str | None
     """A hash that changes whenever the rows could have, or None if they cannot be cached."""
+    filtered: bool = False
+    """Whether rows were chosen by their values, so that a segment's footer says little of its part."""
 
     @cached_property
     def num_rows(self) -> int:
@@ -137,7 +141,10 @@ class Scan:
         present = [(where, type) for where, type in found if type is not None]
         if name == ROW:
             if present:
-                raise ValueError(f"{present[0][0]} has a column named {ROW!r}, which is reserved. Rename it.")
+                raise ValueError(
+                    f"{present[0][0]} has a column named {ROW!r}, which is reserved for row numbers. Rename "
+                    "it, or leave it out with columns=."
+                )
             return [(self.description, pa.int64())]
         if not present:
             raise ValueError(
@@ -154,7 +161,9 @@ class Scan:
 
     def type_of(self, name: str) -> pa.DataType:
         """The plain type that holds the column's values from every file."""
-        return reconcile(name, self.stored_types(name))
+        if name not in self._types:
+            self._types[name] = reconcile(name, self.stored_types(name))
+        return self._types[name]
 
     def read(self, name: str, max_bytes: int = _DEFAULT_PIECE_BYTES) -> Iterator[pa.Array]:
         types = {name: self.type_of(name)}
@@ -162,17 +171,23 @@ class Scan:
             yield from (piece[name] for piece in part.read(types, max_bytes))
 
     def statistics(self, name: str) -> Statistics:
-        if name == ROW:
-            return Statistics(0, self.parts[-1].first_row + self.parts[-1].segment.num_rows - 1, False)
-        lows, highs, nulls = zip(*(part.segment.statistics(name) for part in self.parts), strict=True)
-        has_nulls = any(nulls) or (None if None in nulls else False)
-        if None in lows or None in highs:
-            return Statistics(has_nulls=has_nulls)
-        return Statistics(min(lows), max(highs), has_nulls)
+        return combined(part.statistics(name) for part in self.parts)
 
     def row_bytes(self, name: str) -> float:
         """An estimate of the column's mean size in memory."""
-        return sum(part.stored_row_bytes({name: pa.null()}) * part.num_rows for part in self.parts) / self.num_rows
+        return sum(part.stored_row_bytes({name: pa.null()}) * share for part, share in self.sample.items())
+
+    @cached_property
+    def sample(self) -> dict[Part, float]:
+        """The parts in which a few evenly spaced rows lie, with the share of those that each has."""
+        ends = np.cumsum([part.num_rows for part in self.parts])
+        rows = [(2 * i + 1) * self.num_rows // (2 * _SAMPLED_ROWS) for i in range(_SAMPLED_ROWS)]
+        counts = Counter(np.searchsorted(ends, rows, side="right").tolist())
+        return {self.parts[index]: count / _SAMPLED_ROWS for index, count in counts.items()}
+
+    @cached_property
+    def _types(self) -> dict[str, pa.DataType]:
+        return {}
 
     def _all_names(self) -> Iterator[str]:
         for _, schema in self.schemas:

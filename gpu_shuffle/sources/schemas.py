@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpu_shuffle.backends.arrow import offsets_of
 from gpu_shuffle.common import arrow_types
 
 _types = pa.types
@@ -28,10 +29,9 @@ def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
     return parent
 
 
-def pick(batch: pa.RecordBatch, name: str) -> pa.Array:
-    """The column or struct field that `resolve` found. A null struct makes its fields null."""
-    first, *rest = field_path(batch.schema, name)
-    return pc.struct_field(batch.column(first), rest) if rest else batch.column(first)
+def pick(batch: pa.RecordBatch, path: Sequence[str]) -> pa.Array:
+    """The column or struct field at a `field_path`. A null struct makes its fields null."""
+    return batch.column(path[0]) if len(path) == 1 else pc.struct_field(batch.column(path[0]), list(path[1:]))
 
 
 def reconcile(name: str, types: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:
@@ -64,20 +64,32 @@ def conform(array: pa.Array, type: pa.DataType, name: str, where: str) -> pa.Arr
 
 
 def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if array.type == type:
+        return array
+    if _types.is_null(array.type):
+        return pa.nulls(len(array), type)
     if isinstance(array.type, pa.BaseExtensionType):
-        array = array.storage
+        return _cast(array.storage, type)
     if _types.is_dictionary(array.type):
         # Widened first: the decoded strings may pass 2 GB.
         return _cast(array.dictionary, type).take(array.indices)
-    if getattr(array.type, "unit", None) == "ns" and getattr(type, "unit", None) == "us":
-        # Arrow would round times before 1970 up.
+    nulls = array.is_null() if array.null_count else None
+    if _types.is_struct(type):
+        fields = [_cast(array.field(field.name), field.type) for field in type]
+        return pa.StructArray.from_arrays(fields, fields=list(type), mask=nulls)
+    if _types.is_large_list(type):
+        if _types.is_map(array.type):
+            entries = array.values.type
+            array = array.view(pa.list_(pa.field("entries", entries, nullable=False)))
+        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        return pa.LargeListArray.from_arrays(offsets, _cast(array.flatten(), type.value_type), type, mask=nulls)
+    if _types.is_fixed_size_list(type):
+        items = array.values.slice(array.offset * type.list_size, len(array) * type.list_size)
+        return pa.FixedSizeListArray.from_arrays(_cast(items, type.value_type), type=type, mask=nulls)
+    if getattr(array.type, "unit", None) == "ns" and type.unit == "us":
+        # Arrow would refuse, or round times before 1970 up.
         ticks = array.view(pa.int64()).fill_null(0).to_numpy()
-        return pa.array(np.floor_divide(ticks, 1000), mask=np.asarray(array.is_null())).view(type)
-    if _types.is_list_view(array.type) or _types.is_large_list_view(array.type):
-        offsets = np.concatenate([[0], np.cumsum(array.value_lengths().fill_null(0))])
-        array = pa.LargeListArray.from_arrays(offsets, array.flatten(), mask=array.is_null())
-    if _types.is_map(array.type):
-        array = array.view(pa.list_(pa.struct({"key": array.type.key_type, "value": array.type.item_type})))
+        return pa.array(ticks // 1000, mask=np.asarray(array.is_null())).view(type)
     return array.cast(type)
 
 
@@ -88,7 +100,7 @@ def _join(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     if _types.is_null(a):
         return b
     if arrow_types.is_list(a) and arrow_types.is_list(b):
-        if isinstance(a, pa.FixedShapeTensorType) and isinstance(b, pa.FixedShapeTensorType):
+        if isinstance(a, pa.FixedShapeTensorType) or isinstance(b, pa.FixedShapeTensorType):
             raise TypeError
         return pa.large_list(_join(a.value_type, b.value_type))
     if _types.is_struct(a) and _types.is_struct(b) and sorted(a.names) == sorted(b.names):

@@ -1,0 +1,73 @@
+"""From column names to a Parquet schema's physical columns, worked out once for all files that share it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpu_shuffle.common import arrow_types
+from gpu_shuffle.sources import footers, schemas
+from gpu_shuffle.sources.files import File
+
+MAX_DEPTH = 32
+
+
+class StoredColumn(NamedTuple):
+    """A column or struct field."""
+
+    path: Sequence[str]
+    leaves: Sequence[int]
+    """The numbers of its physical columns."""
+    item_type: pa.DataType
+    """The plain type of the first of those."""
+
+
+class StoredSchema:
+    def __init__(self, schema: pa.Schema, leaf_paths: Sequence[Sequence[str]]) -> None:
+        self.schema = schema
+        self._columns: dict[str, StoredColumn | None] = {}
+        self._leaves: dict[tuple[str, ...], list[int]] = {}
+        for leaf, path in enumerate(leaf_paths):
+            for depth in range(len(path)):
+                self._leaves.setdefault(tuple(path[: depth + 1]), []).append(leaf)
+
+    def column(self, name: str) -> StoredColumn | None:
+        """None if the files do not store it."""
+        if name not in self._columns:
+            path, type = schemas.field_path(self.schema, name), schemas.resolve(self.schema, name, "A file")
+            item_type = None if type is None else next(arrow_types.leaves(arrow_types.plain(type)), pa.null())
+            self._columns[name] = None if type is None else StoredColumn(path, self._leaves[tuple(path)], item_type)
+        return self._columns[name]
+
+
+class StoredSchemas:
+    """The distinct schemas of some files."""
+
+    def __init__(self) -> None:
+        self._by_names: dict[tuple[str, ...], list[StoredSchema]] = {}
+
+    def of(self, file: File, reader: pq.ParquetReader) -> StoredSchema:
+        try:
+            schema = reader.schema_arrow
+            alike = self._by_names.setdefault(tuple(schema.names), [])
+            for known in alike:
+                if known.schema.equals(schema):
+                    return known
+            leaf_paths = reader.column_paths
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise footers.damaged(file, f"its schema cannot be read: {error}") from None
+        for field in schema:
+            if _deeper_than(field.type, MAX_DEPTH):
+                raise ValueError(
+                    f"Column {field.name!r} of {file.name} is nested more than {MAX_DEPTH} levels deep, which "
+                    "is the limit. Write the file without it."
+                )
+        stored = StoredSchema(schema.remove_metadata(), leaf_paths)
+        alike.append(stored)
+        return stored
+
+
+def _deeper_than(type: pa.DataType, levels: int) -> bool:
+    children = (type.field(i).type for i in range(type.num_fields))
+    return levels < 0 or any(_deeper_than(child, levels - 1) for child in children)
