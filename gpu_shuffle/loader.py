@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
+from gpu_shuffle import wrappers
 from gpu_shuffle.backends.choice import Device
 from gpu_shuffle.columns.binding import specs_of
 from gpu_shuffle.columns.recipe import Recipe
@@ -48,6 +49,7 @@ class TorchStream(BatchStream, IterableDataset[Any]):
     """A stream of tensors, which `DataLoader(..., batch_size=None)` accepts."""
 
     def __iter__(self) -> Iterator[Any]:
+        wrappers.check_data_loaders(self, self._dealing)
         return BatchStream.__iter__(self)
 
     @property
@@ -56,11 +58,7 @@ class TorchStream(BatchStream, IterableDataset[Any]):
         return torch.device(self._runtime.device_name)
 
     def _bind(self, new_pass: Pass) -> Binding | None:
-        if get_worker_info() is not None:
-            raise RuntimeError(
-                "A loader cannot run in DataLoader worker processes: each would deliver every row. It has "
-                "threads of its own, so use it directly, or pass batch_size=None, num_workers=0."
-            )
+        wrappers.check_not_in_worker()
         return super()._bind(new_pass)
 
 
@@ -118,11 +116,12 @@ class Loader(TorchStream):
         recipe = Recipe(specs_of(columns, scan), scan)
         super().__init__(Runtime(scan, recipe, chosen, engine, cache), dealing, TensorAssembler(recipe))
 
-    def _transform(self, route: Route, steps: int) -> Callable[[Any, int], Any] | None:
+    def _transform(self, route: Route, first_step: int) -> Callable[[Any, int], Any] | None:
         transform, seed, device = self._user_transform, self._dealing.seed, self.device
         if transform is None:
             return None
-        return lambda batch, step: transform(batch, BatchInfo(route.epoch, step, steps, route.rank, seed, device))
+        epoch, steps, rank = route.epoch, first_step + route.steps, route.rank
+        return lambda batch, step: transform(batch, BatchInfo(epoch, first_step + step, steps, rank, seed, device))
 
 
 def _cache_folder(cache_dir: object) -> Path | None:

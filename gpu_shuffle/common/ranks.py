@@ -3,9 +3,15 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu_shuffle.common import checks
+
+_SINGLE_PROCESS = "a single process"
+
+
+class UnknownRanksError(ValueError):
+    """The rank and world size do not add up, but may once a process group is set up."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,11 @@ class Ranks:
     rank: int
     world_size: int
     found_in: str
+
+    @property
+    def assumed(self) -> bool:
+        """Whether nothing spoke of ranks at all."""
+        return self.found_in == _SINGLE_PROCESS
 
 
 class _Launcher(NamedTuple):
@@ -48,48 +59,71 @@ def find(rank: int | None, world_size: int | None) -> Ranks:
         return _ranks(rank or 0, world_size, "the arguments")
     found_rank, found_size, found_in = _from_job()
     if world_size is not None and world_size != found_size:
-        raise ValueError(
+        raise UnknownRanksError(
             f"world_size={world_size} was given without a rank, and the world size of {found_in} is "
             f"{found_size}. Pass rank= as well."
         )
     if rank is None and found_rank is None:
-        raise ValueError(
+        raise UnknownRanksError(
             f"The world size is {found_size} in {found_in}, but there is no rank. Pass rank= and "
             "world_size=, or initialise the torch process group before the loader's first use."
+        )
+    if rank is not None and rank >= found_size:
+        raise UnknownRanksError(
+            f"rank={rank} was given without a world size, and the world size of {found_in} is {found_size}. "
+            "Pass world_size= as well."
         )
     return _ranks(rank if rank is not None else found_rank or 0, found_size, found_in)
 
 
+def group_store(rank: int, world_size: int) -> Any:
+    """The key-value store of the torch process group, if these ranks are that group's and are several."""
+    distributed = _process_group()
+    if distributed is None or world_size == 1 or _from_job()[:2] != (rank, world_size):
+        return None
+    return distributed.distributed_c10d._get_default_store()
+
+
 def local_rank() -> int | None:
     """This process's number among the ranks of its node, if a launcher gave it one."""
-    launcher = _launcher()
-    return _variable(launcher.local_rank if launcher else "LOCAL_RANK")
+    # A Slurm script often sets torchrun's RANK and WORLD_SIZE by hand, and no LOCAL_RANK.
+    names = [*(launcher.local_rank for launcher in _launchers()), "LOCAL_RANK"]
+    return next((rank for rank in map(_variable, names) if rank is not None), None)
 
 
 def local_size() -> int:
     """The ranks that share this node. Where no launcher says, all of them are assumed to."""
-    launcher = _launcher()
-    # Slurm writes counts such as "4(x2),3".
-    stated = os.environ.get(launcher.local_size, "") if launcher else ""
-    count = stated.split("(")[0].split(",")[0]
-    return max(1, int(count)) if count.isdigit() else _from_job()[1]
+    world_size = _from_job()[1]
+    for launcher in _launchers():
+        # Slurm writes counts such as "4(x2),3".
+        count = os.environ.get(launcher.local_size, "").split("(")[0].split(",")[0]
+        # An outer launcher of another size started the inner launchers, not the ranks.
+        if count.isdecimal() and _variable(launcher.size) == world_size:
+            return max(1, int(count))
+    return world_size
+
+
+def _process_group() -> Any:
+    # Looked up, not imported: without torch in the process there can be no process group.
+    distributed = sys.modules.get("torch.distributed")
+    # Another thread may be half way through importing it.
+    return distributed if getattr(distributed, "is_initialized", bool)() else None
 
 
 def _from_job() -> tuple[int | None, int, str]:
-    # Looked up, not imported: without torch in the process there can be no process group.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if distributed := _process_group():
         return distributed.get_rank(), distributed.get_world_size(), "the torch process group"
-    launcher = _launcher()
-    if launcher is None:
-        return 0, 1, "a single process"
+    if not (launchers := _launchers()):
+        return 0, 1, _SINGLE_PROCESS
+    launcher = launchers[0]
     size = checks.integer(launcher.size, _variable(launcher.size), 1)
     rank = 0 if size == 1 else _variable(launcher.rank)
     return rank, size, f"{launcher.name}'s variables ({launcher.rank}, {launcher.size})"
 
 
-def _launcher() -> _Launcher | None:
-    return next((launcher for launcher in _LAUNCHERS if os.environ.get(launcher.size)), None)
+def _launchers() -> list[_Launcher]:
+    """Those whose variables are set, innermost first."""
+    return [launcher for launcher in _LAUNCHERS if os.environ.get(launcher.size, "").strip()]
 
 
 def _variable(name: str) -> int | None:

@@ -3,61 +3,92 @@
 import contextlib
 import os
 import time
+import weakref
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from gpu_shuffle.core.state import Cursor, Standing
 from gpu_shuffle.orders.route import Route
 
+_begun: "weakref.WeakSet[Pass]" = weakref.WeakSet()
+_inherited: list[object] = []
 
-@dataclass(slots=True)
+
 class Counters:
-    rows: int = 0
-    batches: int = 0
-    wait_seconds: float = 0.0
-    first_wait_seconds: float = 0.0
-    pass_seconds: float = 0.0
+    """Totals over all of a loader's passes."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self.first_wait_seconds = self.wait_seconds = self.pass_seconds = 0.0
+        self._expected = 0, [0]
+
+    @property
+    def rows(self) -> int:
+        first_batch, totals = self._expected
+        return totals[self.batches - first_batch]
+
+    def expect(self, sizes: list[int]) -> None:
+        """The next batches have these sizes."""
+        self._expected = self.batches, list(accumulate(sizes, initial=self.rows))
 
 
 class Binding(NamedTuple):
     """What a pass settles at its first `next()`."""
 
-    cursor: Cursor
     route: Route
-    first_step: int
     chunks: Generator[list[Any], None, None]
-    counters: Counters
     transform: Callable[[Any, int], Any] | None
-    """Takes a batch and its step."""
+    """Takes a batch and its step in the route."""
+    on_finish: Callable[[], None]
 
 
 class Pass:
     """The iterator over a loader. It is no generator, since one that failed would then seem exhausted."""
 
-    def __init__(self, bind: "Callable[[Pass], Binding | None]") -> None:
-        self._bind = bind
+    def __init__(self, bind: "Callable[[Pass], Binding | None]", counters: Counters) -> None:
+        self._bind, self._counters = bind, counters
         self._binding: Binding | None = None
+        # Both are last batch first. Ready ones need only be counted; held ones need a transform, or end the pass.
         self._ready: list[Any] = []
-        self._sizes: list[int] = []
-        self._done = 0
-        self._ended: str | None = None
-        self._exhausted = False
-        self._pid = 0
+        self._held: list[Any] = []
+        self._fetched = 0
         self._clock = 0.0
+        self._failure: str | None = None
+        self._finished = False
+        self.exhausted = False
+        """Whether it will raise `StopIteration` for good, and the caller is done with its epoch."""
 
     def __iter__(self) -> "Pass":
         return self
 
     def __next__(self) -> Any:
-        binding = self._binding
-        if binding is None or not self._ready or self._pid != os.getpid():
-            binding = self._refill()
-        cursor, route, first_step, _, counters, transform = binding
-        batch, done = self._ready.pop(), self._done
+        if self._ready:
+            self._counters.batches += 1
+            return self._ready.pop()
+        return self._next_held()
+
+    @property
+    def delivering(self) -> bool:
+        """Whether it has begun and has batches left."""
+        return self._binding is not None
+
+    def end(self, reason: str) -> None:
+        """Release the pass. If it had batches left, asking for one is an error that gives `reason`."""
+        if self.delivering:
+            self._failure = reason
+            self._release()
+        self.exhausted = True
+
+    def _next_held(self) -> Any:
+        began = time.perf_counter()
+        route, _, transform, on_finish = binding = self._binding or self._begin(began)
+        if not self._held:
+            self._fetch(binding, began)
+        held, last_chunk = self._held, self._fetched == route.steps
+        batch = held.pop()
         if transform is not None:
             try:
-                batch = transform(batch, first_step + done)
+                batch = transform(batch, self._fetched - len(held) - 1)
             except BaseException as error:
                 self.end("its transform failed")
                 if isinstance(error, StopIteration):
@@ -65,59 +96,41 @@ class Pass:
                         "The transform raised StopIteration, which would cut the epoch short."
                     ) from error
                 raise
-        self._done = done = done + 1
-        counters.batches += 1
-        counters.rows += self._sizes.pop()
-        cursor.standing, cursor.step = Standing.USED, first_step + done
-        cursor.position = route.schedule.position(done)
-        if not self._ready and done == route.steps:
+        elif held:
+            self._ready, self._held = held[last_chunk:], held[:last_chunk]
+        if last_chunk and not held:
             # Callers that know the length never ask again, so the last batch must do the tidying.
-            cursor.position, cursor.finished = route.plan.size, True
+            self._finished = True
             self._release()
+            on_finish()
+        self._counters.batches += 1
         return batch
 
-    @property
-    def epoch(self) -> int | None:
-        """The epoch that it is in, from its first `next()` to its `StopIteration`."""
-        live = self._binding is not None and self._ended is None and not self._exhausted
-        return self._binding.route.epoch if self._binding and live else None
-
-    @property
-    def delivering(self) -> bool:
-        return self._binding is not None and self.epoch is not None and self._done < self._binding.route.steps
-
-    def end(self, reason: str) -> None:
-        """Release the pass. If it had batches left, asking for one is an error that gives `reason`."""
-        if self.delivering:
-            self._ended = reason
-            self._release()
-        elif self._ended is None:
-            self._exhausted = True
-        self._binding = None
-
-    def _refill(self) -> Binding:
-        if self._ended is not None:
-            raise RuntimeError(f"This pass cannot go on, because {self._ended}. Iterate over the loader again.")
-        if self._exhausted or (self._binding is not None and not self.delivering):
-            self._exhausted, self._binding = True, None
-            raise StopIteration
-        began = time.perf_counter()
+    def _begin(self, now: float) -> Binding:
+        if self._failure is not None:
+            raise RuntimeError(f"This pass cannot go on, because {self._failure}. Iterate over the loader again.")
+        self._binding, self._clock = None if self._finished else self._bind(self), now
         if self._binding is None:
-            self._binding, self._pid, self._clock = self._bind(self), os.getpid(), began
-            if self._binding is None:
-                self._exhausted = True
-                raise StopIteration
-        if self._pid != os.getpid():
-            raise RuntimeError("This pass began in another process. Make the loader in the process that uses it.")
-        _, route, _, chunks, counters, _ = binding = self._binding
+            self._finished = self.exhausted = True
+            raise StopIteration
+        _begun.add(self)
+        return self._binding
+
+    def _fetch(self, binding: Binding, began: float) -> None:
+        route, counters, first = binding.route, self._counters, self._fetched
         try:
-            self._ready = next(chunks)[::-1]
+            self._held = next(binding.chunks)[::-1]
+            if self._failure is not None:  # Another thread ended the pass while this one waited.
+                binding.chunks.close()
+                raise RuntimeError(f"This pass cannot go on, because {self._failure}.")
+            self._fetched += len(self._held)
+            counters.expect(route.sizes(range(first, self._fetched)))
         except BaseException as error:
+            self._held = []
             self.end(f"it was stopped by {type(error).__name__}")
             if isinstance(error, StopIteration):
-                raise RuntimeError(f"The engine gave {self._done} of {route.steps} batches.") from None
+                raise RuntimeError(f"The engine gave {first} of {route.steps} batches.") from None
             raise
-        self._sizes = route.sizes(range(self._done, self._done + len(self._ready)))[::-1]
         now = time.perf_counter()
         if counters.batches:
             counters.wait_seconds += now - began
@@ -125,12 +138,25 @@ class Pass:
         else:
             counters.first_wait_seconds += now - began
         self._clock = now
-        return binding
 
     def _release(self) -> None:
-        self._ready = []
-        if self._binding is not None and self._pid == os.getpid():
-            self._binding.counters.pass_seconds += time.perf_counter() - self._clock
-            # Another thread may be inside it; that one gets an error from the closed session.
-            with contextlib.suppress(ValueError):
-                self._binding.chunks.close()
+        binding, self._binding, self._ready, self._held = self._binding, None, [], []
+        if binding is not None:
+            self._counters.pass_seconds += time.perf_counter() - self._clock
+            with contextlib.suppress(ValueError):  # Another thread is inside it, and will close it.
+                binding.chunks.close()
+
+    def _disown(self) -> None:
+        if self.delivering:
+            # Freeing these would touch the parent's threads, locks and device.
+            _inherited.append((self._binding, self._ready, self._held))
+            self._binding, self._ready, self._held = None, [], []
+            self._failure = "it began in another process, and its threads did not survive the fork"
+
+
+def _disown_all() -> None:
+    for inherited in _begun:
+        inherited._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -3,12 +3,16 @@
 import contextlib
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpu_shuffle.common import checks, ranks
 from gpu_shuffle.orders.base import Order, Planner, Rows, Shuffle
 from gpu_shuffle.orders.plan import Plan
 from gpu_shuffle.orders.route import Route
-from gpu_shuffle.orders.schedule import Geometry, NoScheduleError, even_schedule
+from gpu_shuffle.orders.schedule import Geometry, NoScheduleError
+
+_MAX_EPOCH = 2**63 - 1
+_LATER_PLANS_KEPT = 7
 
 
 @dataclass
@@ -38,6 +42,18 @@ class Dealing:
     def geometry(self) -> Geometry:
         return Geometry(self.batch_size, self.ranks().world_size, self.drop_last)
 
+    def has_epoch(self, epoch: int) -> bool:
+        return epoch < (self.num_epochs or _MAX_EPOCH + 1)
+
+    def checked_epoch(self, epoch: object) -> int:
+        number = checks.integer("epoch", epoch, 0, _MAX_EPOCH)
+        if not self.has_epoch(number):
+            raise ValueError(
+                f"epoch must be below num_epochs={self.num_epochs}, got {number}. Pass a larger num_epochs, or "
+                "choose an earlier epoch with set_epoch."
+            )
+        return number
+
 
 class Router:
     def __init__(self, dealing: Dealing, rows: Rows) -> None:
@@ -46,16 +62,27 @@ class Router:
         self._plans: dict[tuple[int, str], Plan] = {}
         self._whole: Route | None = None
         self._lock = threading.RLock()
-        dealing.order.check(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Router, (self.dealing, self._rows)
+
+    def check(self) -> None:
+        """Refuse, without reading rows, what can already be seen not to work."""
+        dealing = self.dealing
+        dealing.order.check(self._rows)
         geometry = Geometry(dealing.batch_size, 1, dealing.drop_last)
-        with contextlib.suppress(ValueError):  # The rank may still be to come.
+        with contextlib.suppress(ranks.UnknownRanksError):  # What fails for one rank fails for any number.
             geometry = dealing.geometry()
-        if size := dealing.order.known_size(rows):
-            even_schedule(size, geometry)
+        dealing.order.check_steps(self._rows, geometry)
+
+    @property
+    def known_size(self) -> int | None:
+        return self.dealing.order.known_size(self._rows)
 
     @property
     def index_bytes(self) -> int:
-        return sum(plan.nbytes for plan in list(self._plans.values()))
+        """What the plans take now or, before there are any, an estimate."""
+        return sum(plan.nbytes for plan in list(self._plans.values())) or self.dealing.order.index_bytes(self._rows)
 
     def route(self, epoch: int, origin: int = 0) -> Route:
         """This rank's route through `epoch`, from position `origin` on."""
@@ -79,10 +106,12 @@ class Router:
     def upcoming(self, epoch: int) -> Route | None:
         """The whole route of a later epoch, if it may be prepared now."""
         dealing = self.dealing
-        if not dealing.order.plans_ahead or epoch >= (dealing.num_epochs or epoch + 1):
-            return None
-        plan = self.plan(epoch)
-        return Route(epoch, plan, plan.schedule(dealing.geometry()), dealing.ranks().rank)
+        if dealing.order.plans_ahead and dealing.has_epoch(epoch):
+            # Such a fault belongs to that epoch, which may never come.
+            with contextlib.suppress(ranks.UnknownRanksError, NoScheduleError):
+                plan = self.plan(epoch)
+                return Route(epoch, plan, plan.schedule(dealing.geometry()), dealing.ranks().rank)
+        return None
 
     def plan(self, epoch: int) -> Plan:
         geometry = self.dealing.geometry()
@@ -90,19 +119,21 @@ class Router:
         if plan := self._plans.get(key):
             return plan
         with self._lock:
-            if key not in self._plans:
-                self._planner = self._planner or self.dealing.order.planner(self._rows, self.dealing.seed)
-                self._plans[key] = self._planner(epoch, geometry)
-            return self._plans[key]
+            if plan := self._plans.get(key):
+                return plan
+            planner = self._planner = self._planner or self.dealing.order.planner(self._rows, self.dealing.seed)
+            plan = self._plans[key] = planner(epoch, geometry)
+            return plan
 
-    def keep_plans(self, epochs: range) -> None:
-        """Let go of all other epochs' plans, which may hold index arrays."""
+    def keep_plans(self, epoch: int | None, *, later: bool = False) -> None:
+        """Let go of all other epochs' plans, which may hold index arrays. `later` also keeps the next few."""
+        kept = range(0) if epoch is None else range(epoch, epoch + 1 + later * _LATER_PLANS_KEPT)
         for key in list(self._plans):
-            if key[0] not in epochs:
+            if key[0] not in kept:
                 self._plans.pop(key, None)
-        if self._whole and self._whole.epoch not in epochs:
+        if (whole := self._whole) and whole.epoch not in kept:
             self._whole = None
 
     def close(self) -> None:
-        self.keep_plans(range(0))
+        self.keep_plans(None)
         self._planner = None

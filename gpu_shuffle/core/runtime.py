@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,17 +37,24 @@ class Runtime:
         self._reducers: tuple[int | None, int | None] = (None, None)
         self._session: Session | None = None
         self._choice = ""
+        self._device_name: str | None = None
+        self._spilled_earlier = 0
         self._closed = False
         self._pid: int | None = None
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self.scan, self.recipe, self.device, self._engine, self._cache_dir
+        return Runtime, arguments, {"_reducers": self._reducers, "_closed": self._closed}
+
     @property
-    def started(self) -> bool:
-        return self._session is not None
+    def running(self) -> bool:
+        """Whether a session is at work in this process."""
+        return self._session is not None and self._pid == os.getpid()
 
     @property
     def device_name(self) -> str:
-        return self._session.job.backend.device if self._session else self.device.name
+        return self._device_name or self.device.name
 
     def set_reducers(self, num_reducers: int | None, max_concurrent_epochs: int | None) -> None:
         """Settings for whichever engine runs."""
@@ -68,15 +76,23 @@ class Runtime:
         """The session, started."""
         self.check_usable()
         with self._lock:
-            if self._session is None:
-                self._session, self._choice = self._open()
-                self._pid = os.getpid()
-                log.info("Engine: %s", self._choice)
-                self._session.start()
-            return self._session
+            self.check_usable()  # Another thread may have closed it meanwhile.
+            if self._session is not None:
+                return self._session
+            session, self._choice = self._open()
+            self._session, self._pid, self._device_name = session, os.getpid(), session.job.backend.device
+            log.info("Engine: %s", self._choice)
+        with self._dropped_on_failure(session):
+            session.start()
+        return session
+
+    def working(self) -> contextlib.AbstractContextManager[Session]:
+        """The session, for the length of a pass. If it fails, the next pass gets a new one."""
+        return self._dropped_on_failure(self.session())
 
     def usage(self) -> Usage:
-        return self._session.usage() if self._session else Usage()
+        held, spilled = session.usage() if (session := self._session) else Usage()
+        return Usage(held, self._spilled_earlier + spilled)
 
     def explain(self) -> list[str]:
         session, choice = (self._session, self._choice) if self._session else self._open()
@@ -104,13 +120,34 @@ class Runtime:
 
     def close(self) -> None:
         self._closed = True
-        if self._session is not None and self._pid == os.getpid():
-            self._session.close()
-            self._session.job.backend.trim()
+        if self._pid in (None, os.getpid()):  # A forked copy's lock may be held by a thread that is gone.
+            with self._lock:
+                session = self._session
+            if session is not None:
+                self._drop(session)
+
+    @contextlib.contextmanager
+    def _dropped_on_failure(self, session: Session) -> Iterator[Session]:
+        try:
+            yield session
+        except Warning:
+            raise
+        except Exception:
+            # It would keep the error, whose traceback holds the loader and all that was loaded so far.
+            self._drop(session)
+            raise
+
+    def _drop(self, session: Session) -> None:
+        session.close()  # Not under the lock, which the threads that it waits for may want.
+        session.job.backend.trim()
+        with self._lock:
+            if self._session is session:
+                self._session = None
+                self._spilled_earlier += session.usage().spilled
 
     def _open(self) -> tuple[Session, str]:
         first_rank = True
-        with contextlib.suppress(ValueError):  # The ranks may not be known yet, and loading needs none.
+        with contextlib.suppress(ranks.UnknownRanksError):  # Loading needs no rank.
             first_rank = ranks.find(None, None).rank == 0
         job = Job(self.scan, self.recipe, self.device.open(ranks.local_size()), self._cache_dir, first_rank)
         engine, reason = (self._engine, "it was asked for") if self._engine else choose_engine(job)
@@ -137,6 +174,10 @@ class Runtime:
             remedy = checks.suggestion(str(key), lists) if lists else "Add one to columns=."
             raise ValueError(f"{key!r} is not the key of a Padded or Ragged column. {remedy}")
         return member.feature.padding.multiple_of if member.feature.padding else 1
+
+    def padded_keys(self) -> list[Hashable]:
+        members = self.recipe.members.items()
+        return [key for key, member in members if isinstance(member.feature, ListFeature) and member.feature.padding]
 
     def lengths(self, key: Hashable) -> NDArray[np.int64]:
         return self.session().lengths(self.recipe.members[key].lists.start)

@@ -1,86 +1,97 @@
-"""Where a loader stands, and that place as a saved state."""
+"""A place in an epoch, and that place as a saved state."""
 
-import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 VERSION = 1
 
-_FIELDS = {
-    "version": int,
-    "epoch": int,
-    "step": int,
-    "position": int,
-    "finished": bool,
-    "seed": int,
-    "num_rows": int,
-    "order": str,
-    "depends_on": str,
-    "plan": str,
-}
+_REMEDY = "Pass what state_dict() returned, unchanged."
 
 
-class Standing(enum.Enum):
-    SELECTED = enum.auto()
-    """The next pass starts the epoch from its start."""
-    PLACED = enum.auto()
-    """By `seek` or a state: the next pass starts here, even after `set_epoch` of this epoch."""
-    RESTORED_AT_END = enum.auto()
-    """The next pass is the next epoch, unless `set_epoch` asks for this one, of which nothing is left."""
-    USED = enum.auto()
-    """A pass has delivered from this epoch, so the next pass is the next epoch."""
+class Place(NamedTuple):
+    """At an epoch's start, all but the epoch are at their defaults."""
 
-
-@dataclass(slots=True)
-class Cursor:
-    epoch: int = 0
-    standing: Standing = Standing.SELECTED
+    epoch: int
     step: int = 0
-    position: int | None = 0
-    """Global. None after `seek`, until the ranks are known and say what the step stands for."""
+    position: int = 0
+    """Counted over all ranks. It alone decides what a resumed pass delivers."""
     finished: bool = False
+    world_size: int = 0
+    """That of the ranks which reached the position."""
     depends_on: str = ""
-    """What the order took from the batch size and ranks when `position` was reached."""
+    """What the order took from their number and batch size."""
     plan: str = ""
     """The plan's digest."""
 
-    def next_pass(self) -> "Cursor":
-        moves_on = self.standing in (Standing.USED, Standing.RESTORED_AT_END)
-        return Cursor(self.epoch + 1) if moves_on else self
+
+class Identity(NamedTuple):
+    """What a loader must share with the one whose state it loads."""
+
+    seed: int
+    num_rows: int
+    order: str
 
 
-def save(cursor: Cursor, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """`identity` has the seed, row count and order."""
-    place = {key: getattr(cursor, key) for key in _FIELDS if key != "version" and key not in identity}
-    return {"version": VERSION, **place, **identity}
+_TYPES = {"version": int, **Place.__annotations__, **Identity.__annotations__}
 
 
-def load(state: object, identity: Mapping[str, Any]) -> Cursor:
-    remedy = "Pass what state_dict() returned, unchanged."
+def save(place: Place, identity: Identity) -> dict[str, Any]:
+    return {"version": VERSION, **place._asdict(), **identity._asdict()}
+
+
+def load(state: object, identity: Identity) -> Place:
     if not isinstance(state, Mapping):
-        raise TypeError(f"A state must be a dict, got a {type(state).__name__}. {remedy}")
+        raise TypeError(f"A state must be a dict, got a {type(state).__name__}. {_REMEDY}")
     if type(state.get("version")) is int and state["version"] > VERSION:
         raise ValueError(
             f"The state has format version {state['version']}, and this release reads up to {VERSION}. "
             "Upgrade gpu_shuffle."
         )
-    for key, kind in _FIELDS.items():
+    for key, kind in _TYPES.items():
         if key not in state:
-            raise ValueError(f"The state is malformed: it has no {key!r}. {remedy}")
-        value = state[key]
-        if type(value) is not kind or (kind is int and not (key == "version") <= value < 2**64):
-            raise ValueError(f"The state is malformed: its {key!r} is {value!r}. {remedy}")
-    if state["position"] == 0 and (state["finished"] or state["step"]):
-        raise ValueError(f"The state is malformed: it is past an epoch's start, yet at position 0. {remedy}")
+            raise _malformed(f"it has no {key!r}")
+        value, least = state[key], 1 if key == "version" else 0
+        if type(value) is not kind or (kind is int and not least <= value < 2**64):
+            raise _malformed(f"its {key!r} is {value!r}")
+    place = Place(*(state[key] for key in Place._fields))
+    if place.position == 0 and place != Place(place.epoch):
+        raise _malformed("it is past an epoch's start, yet at position 0")
     differing = [
-        f"{key} is {state[key]} in the state and {value} here" for key, value in identity.items() if state[key] != value
+        f"{key} is {state[key]} in the state and {value} here"
+        for key, value in identity._asdict().items()
+        if state[key] != value
     ]
     if differing:
         raise ValueError(
             f"The state belongs to another loader: {'; '.join(differing)}. Make the loader as it was, or "
             "start afresh with set_epoch."
         )
-    standing = Standing.RESTORED_AT_END if state["finished"] else Standing.PLACED
-    place = (state[key] for key in ("step", "position", "finished", "depends_on", "plan"))
-    return Cursor(state["epoch"], standing, *place)
+    return place
+
+
+def check_position(place: Place, size: int) -> None:
+    """`size` is the number of positions in the place's epoch."""
+    if place.position > size or place.finished != (place.position == size):
+        raise _malformed(
+            f"position {place.position} with finished={place.finished} is no place in an epoch of {size} rows"
+        )
+
+
+def check_geometry(place: Place, depends_on: str) -> None:
+    if place.position and not place.finished and place.depends_on != depends_on:
+        raise ValueError(
+            f"The state is from the middle of an epoch whose order depends on {place.depends_on}, and this "
+            f"loader has {depends_on}. Use the saved setting, or start the next epoch with seek({place.epoch + 1}, 0)."
+        )
+
+
+def check_plan(place: Place, digest: str) -> None:
+    if place.plan != digest:
+        raise ValueError(
+            f"The order of epoch {place.epoch} is not the one that the state was saved in (hash {digest}, was "
+            f"{place.plan}). Restore what it is computed from, or go on with seek({place.epoch + 1}, 0)."
+        )
+
+
+def _malformed(why: str) -> ValueError:
+    return ValueError(f"The state is malformed: {why}. {_REMEDY}")
