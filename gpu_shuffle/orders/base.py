@@ -44,6 +44,8 @@ class Order(ABC):
 
     plans_ahead: ClassVar[bool] = True
     """Whether an epoch may be planned before it is selected."""
+    reshuffles: ClassVar[bool] = True
+    """Whether epochs differ."""
 
     @abstractmethod
     def planner(self, rows: Rows, seed: int) -> Planner:
@@ -88,6 +90,8 @@ class Shuffle(Order):
 @dataclass(frozen=True)
 class Sequential(Order):
     """Every row once, in the source's order."""
+
+    reshuffles: ClassVar[bool] = False
 
     def known_size(self, rows: Rows) -> int:
         return rows.num_rows

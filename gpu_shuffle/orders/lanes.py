@@ -1,6 +1,7 @@
 """The order for truncated backpropagation through time."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array
@@ -16,6 +17,8 @@ class Lanes(Order):
     The source is cut into `world_size * batch_size` equal lanes, the same in every epoch. The rows that
     are left over at its end, fewer than there are lanes, are dropped.
     """
+
+    reshuffles: ClassVar[bool] = False
 
     def check_steps(self, rows: Rows, geometry: Geometry) -> None:
         _plan(rows.num_rows, geometry)
