@@ -32,7 +32,9 @@ class ParquetDecoder(Protocol):
 class Backend(Protocol):
     """Arrays are C-contiguous and indices are int64, unless a method says otherwise.
 
-    All device work happens inside `background()` or `foreground()`.
+    All device work happens inside `background()` or `foreground()`, downloads and `int(array)` included.
+    What background work made can be used anywhere once its block has ended, and by other background work
+    at once. What foreground work made can be used by later foreground work, and by the rest after `fence`.
     """
 
     device: str
@@ -77,7 +79,7 @@ class Backend(Protocol):
         """`array` on the device. On the CPU it is the same array, so change neither afterwards."""
 
     def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
-        """`upload` for many arrays, in one transfer."""
+        """`upload` for many arrays, through one pinned buffer."""
 
     def download(self, array: Array) -> NDArray[Any]:
         """`array` on the host, after waiting for it. On the CPU it is the same array."""

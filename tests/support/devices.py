@@ -1,9 +1,77 @@
-"""The `device` fixture: a test that takes it runs on every back end."""
+"""The `device` fixture: a test that takes it runs on the CPU, on simulated CUDA and on real CUDA.
+
+Nothing falls back: `device="cuda"` raises without a GPU, and cuDF must decode wherever it is installed.
+The simulation's tensors are CPU tensors, though `loader.device` is a GPU. Its cuDF frames can be read
+with `to_arrow` and `to_pandas`, and a test that asks for frames on a GPU is skipped where cuDF is missing.
+"""
+
+import os
+from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
+from gpu_shuffle.backends import choice
+from tests import simulation
 
-@pytest.fixture(params=["cpu"])
-def device(request):
+REHEARSAL = bool(os.environ.get("GPU_CHECK_REHEARSAL"))
+"""Whether the simulation also stands in for the real GPU."""
+
+
+@pytest.fixture(params=["cpu", "simulated", "cuda"])
+def device(request, monkeypatch):
     """What to pass as `device=`."""
-    return request.param
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    with _gpu(request.param, monkeypatch):
+        yield "cuda"
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def gpu(request, monkeypatch):
+    """`device`, without the CPU."""
+    with _gpu(request.param, monkeypatch):
+        yield "cuda"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """The simulation alone, with its counters."""
+    with _gpu("simulated", monkeypatch):
+        yield simulation.machine
+
+
+@contextmanager
+def _gpu(kind, monkeypatch):
+    import torch  # noqa: F401 - Whether it can use the GPU is part of the choice.
+
+    monkeypatch.setenv("GPU_SHUFFLE_DECODER", "cudf" if simulation.HAS_RAPIDS else "pyarrow")
+    if not simulation.HAS_RAPIDS:
+        _skip_frames(monkeypatch)
+    if kind == "simulated" or REHEARSAL:
+        try:
+            with simulation.installed():
+                yield
+        finally:
+            if _real_obstacle() is None:
+                simulation.forget_device()
+    elif obstacle := _real_obstacle():
+        pytest.skip(f"needs a GPU: {obstacle.cause}")
+    else:
+        simulation.forget_device()
+        yield
+
+
+_real_obstacle = cache(choice.find_obstacle)
+
+
+def _skip_frames(monkeypatch):
+    choose = choice.Device.choose
+
+    def choose_or_skip(device, *, needs_cudf=False):
+        if needs_cudf and str(device).startswith("cuda"):
+            pytest.skip("needs cuDF; `make test-rapids` runs it")
+        return choose(device, needs_cudf=needs_cudf)
+
+    monkeypatch.setattr(choice.Device, "choose", staticmethod(choose_or_skip))

@@ -1,0 +1,133 @@
+"""`Backend` on one NVIDIA GPU."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from gpu_shuffle.backends.arrow import from_arrow
+from gpu_shuffle.backends.cuda import indices, libraries, lists, values
+from gpu_shuffle.backends.cuda import rows as row_kernels
+from gpu_shuffle.backends.cuda.libraries import cp
+from gpu_shuffle.backends.cuda.memory import Memory
+from gpu_shuffle.backends.cuda.streams import Streams
+from gpu_shuffle.backends.layout import Layout
+from gpu_shuffle.backends.protocol import ParquetDecoder
+from gpu_shuffle.backends.vectors import Array, Vector
+from gpu_shuffle.common import host
+
+_MAX_DECODE_THREADS = 8
+
+
+class CudaBackend:
+    gather_threads = 0  # A gather is only queued.
+    chunk_bytes = 64 << 20
+
+    runs = staticmethod(indices.runs)
+    permute = staticmethod(indices.permute)
+    list_offsets = staticmethod(lists.list_offsets)
+    copy_lists = staticmethod(lists.copy_lists)
+    cast_to_float = staticmethod(values.cast_to_float)
+    hash_items = staticmethod(values.hash_items)
+    look_up = staticmethod(values.look_up)
+
+    def __init__(self, gpu: int, local_ranks: int = 1) -> None:
+        self.device = f"cuda:{gpu}"
+        self.xp: Any = cp.module
+        self.decode_threads = min(host.cores(local_ranks), _MAX_DECODE_THREADS)
+        self._memory, self._streams = Memory(gpu), Streams(gpu)
+
+    @cached_property
+    def decoder(self) -> ParquetDecoder | None:
+        if why_no_decoder():
+            return None
+        from gpu_shuffle.backends.cuda.decoder import Decoder  # noqa: PLC0415 - It needs pylibcudf.
+
+        return Decoder(self._memory, self.decode_threads)
+
+    @contextmanager
+    def background(self) -> Iterator[None]:
+        with self._streams.background(), self._memory.in_use():
+            yield
+
+    @contextmanager
+    def foreground(self, stream: Any = None) -> Iterator[None]:
+        with self._streams.foreground(stream), self._memory.in_use():
+            yield
+
+    def fence(self) -> None:
+        self._streams.fence()
+
+    def memory(self) -> host.Memory:
+        return self._memory.available()
+
+    def trim(self) -> None:
+        self._memory.trim()
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        return cp.empty(shape, dtype)
+
+    def slab(self, nbytes: int) -> Array:
+        return cp.empty(nbytes, np.uint8)
+
+    def host_empty(self, nbytes: int) -> NDArray[np.uint8]:
+        return self._memory.host_empty(nbytes)
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        return self._memory.upload(array)
+
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        return self._memory.upload_all(arrays)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        result: NDArray[Any] = array.get()
+        return result
+
+    def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
+        return indices.group(keys, self.upload(bounds))
+
+    def pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> None:
+        row_kernels.pack(self._memory, layout, lanes, words)
+
+    def gather(self, layout: Layout, words: Array, rows: Array) -> Array:
+        slab = self.slab(layout.slab_bytes(len(rows)))
+        row_kernels.gather(self._memory, layout, words, rows, slab)
+        return slab
+
+    def take_rows(self, words: Array, rows: Array) -> Array:
+        taken = self.empty((len(rows), words.shape[1]), np.uint64)
+        row_kernels.take_rows(words, rows, taken)
+        return taken
+
+    def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema) -> Any:
+        return _frames().to_frame(columns, schema)
+
+    def category_type(self, categories: pa.Array, ordered: bool) -> Any:
+        return _frames().category_type(from_arrow(categories).map(self.upload), categories.type, ordered)
+
+    def to_categorical(self, places: Any, category_type: Any) -> Any:
+        return _frames().to_categorical(places, category_type)
+
+
+def why_no_decoder() -> str | None:
+    """Why pyarrow decodes everything, if it does."""
+    wanted = os.environ.get("GPU_SHUFFLE_DECODER", "")
+    if wanted not in ("", "cudf", "pyarrow"):
+        raise ValueError(f'GPU_SHUFFLE_DECODER must be "cudf", "pyarrow" or unset, got {wanted!r}.')
+    if wanted == "pyarrow":
+        return "GPU_SHUFFLE_DECODER is pyarrow"
+    problem = libraries.problem_with("pylibcudf")
+    if problem and wanted:
+        raise RuntimeError(f"GPU_SHUFFLE_DECODER is cudf, but {problem}. Unset it, or run {libraries.INSTALL}.")
+    return problem
+
+
+def _frames() -> Any:
+    # Only for ShufflingDataset, since importing cudf replaces CuPy's allocator for the whole process.
+    return importlib.import_module("gpu_shuffle.backends.cuda.frames")

@@ -1,0 +1,54 @@
+"""Compiling and launching the kernels in this folder's .cu files."""
+
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from gpu_shuffle.backends.cuda.libraries import cp
+from gpu_shuffle.backends.vectors import Array
+
+OPTIONS = ("--std=c++17",)
+_FILES = ("jit.cu", "indices.cu", "lists.cu", "rows.cu", "values.cu")
+_BLOCK = 256
+_MAX_BLOCKS = 1 << 14  # Many times what any GPU runs at once. Each thread then takes several elements.
+_MAX_LAYERS = 65535
+
+
+def source() -> str:
+    return "\n".join((resources.files(__package__) / name).read_text() for name in _FILES)
+
+
+def launch(name: str, elements: int, *arguments: Array | int, layers: int = 1) -> None:
+    """Queue a kernel on the current stream, with a thread for each element of each layer.
+
+    CuPy checks no argument against the signature. So every scalar parameter is 64 bits wide, and every
+    scalar is passed that way.
+    """
+    if elements and layers:
+        grid = min(-(-elements // _BLOCK), _MAX_BLOCKS), min(layers, _MAX_LAYERS)
+        _kernel(name)(grid, (_BLOCK,), tuple(map(_argument, arguments)))
+
+
+def address(array: Array) -> int:
+    """Where a contiguous array starts. The caller keeps the array alive until its kernel is queued."""
+    return int(_argument(array).data.ptr)
+
+
+def _argument(value: Array | int) -> Any:
+    if isinstance(value, int | np.integer):
+        return np.uint64(int(value) % 2**64)
+    if not value.flags.c_contiguous:
+        raise ValueError("A kernel was given an array that is not contiguous.")
+    return value
+
+
+@cache
+def _kernel(name: str) -> Any:
+    return _module().get_function(name)
+
+
+@cache
+def _module() -> Any:
+    return cp.RawModule(code=source(), options=OPTIONS)  # CuPy compiles for each GPU, and caches on disk.
