@@ -1,0 +1,1 @@
+"""The engine that spreads the packed rows over a Dask cluster."""
