@@ -9,10 +9,14 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.vectors import Vector
 from gpu_shuffle.common import arrow_types
 
+_NUMBERS = {pa.from_numpy_dtype(code).id: np.dtype(code) for code in "bhiqBHIQefd"}
+
 
 def from_arrow(array: pa.Array) -> Vector:
     """`array` must have a type that `arrow_types.plain` gives."""
     type, size = array.type, len(array)
+    if not array.null_count and (number := _NUMBERS.get(type.id)):  # A wide table has thousands of these a piece.
+        return Vector(size, None, _view(array.buffers()[1], number, array.offset, size))
     if isinstance(type, pa.BaseExtensionType):
         return from_arrow(array.storage)
     valid = _unpack_bits(array.buffers()[0], array) if array.null_count else None
@@ -22,7 +26,7 @@ def from_arrow(array: pa.Array) -> Vector:
         lengths = np.full(size, type.list_size) if valid is None else valid * type.list_size
         return Vector(size, valid, offsets=offsets_of(lengths), children=(from_arrow(array.flatten()),))
     if pa.types.is_large_list(type) or arrow_types.is_text(type):
-        offsets = _view(array.buffers()[1], np.int64, array.offset, size + 1) if size else np.zeros(1, int)
+        offsets = _view(array.buffers()[1], np.int64, array.offset, size + 1) if size else np.zeros(1, np.int64)
         first, count = int(offsets[0]), int(offsets[-1] - offsets[0])
         if valid is not None and np.diff(offsets)[~valid].any():
             # Arrow lets a null cover values; `take` writes the array again without them.

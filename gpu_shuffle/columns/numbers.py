@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from gpu_shuffle.common import arrow_types, dtypes
 from gpu_shuffle.common.dtypes import as_bits
 
 _WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do little with these.
-_MICROSECONDS = {"s": 1_000_000, "ms": 1000}
 _LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
 
 NULLS_BECAME_NAN = "Nulls became NaN in {}. Pass fill= to replace them."
@@ -80,9 +80,16 @@ class Conversion:
     def dtype(self) -> str:
         return self.casts[-1]
 
+    @cached_property
+    def _changes_nothing(self) -> bool:
+        plain = not pa.types.is_temporal(self.stored) and (self.fill is None or self.dtype not in dtypes.FLOATS)
+        return plain and set(self.casts) == {arrow_types.stored_dtype(self.stored)[0]}
+
     def apply(self, context: Context, items: Vector) -> Array:
         xp = context.backend.xp
         values: Array = items.values
+        if items.valid is None and self._changes_nothing:
+            return values
         missing = None if items.valid is None else ~items.valid
         if self.fill is not None and values.dtype.kind == "f":
             missing = xp.isnan(values) if missing is None else missing | xp.isnan(values)
@@ -110,14 +117,14 @@ class Conversion:
         context.notes.add(Note(NULLS_BECAME_NAN, self.column))
 
     def _in_microseconds(self, context: Context, values: Array) -> Array:
-        unit = getattr(self.stored, "unit", "us")
-        if unit == "ns":
+        nanoseconds = arrow_types.NANOSECONDS[getattr(self.stored, "unit", "us")]
+        if nanoseconds == 1000:
+            return values
+        if nanoseconds == 1:
             return values // 1000
-        if unit in _MICROSECONDS:
-            limit = (2**63 - 1) // _MICROSECONDS[unit]
-            self._check_range(context, values, -limit, limit, "int64 microseconds")
-            return values.astype(np.int64) * _MICROSECONDS[unit]
-        return values
+        factor = nanoseconds // 1000
+        self._check_range(context, values, -(2**63 // factor), (2**63 - 1) // factor, "int64 microseconds")
+        return values.astype(np.int64) * factor
 
     def _cast(self, context: Context, values: Array, source: str, target: str) -> Array:
         backend, xp = context.backend, context.backend.xp

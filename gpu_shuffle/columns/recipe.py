@@ -82,6 +82,8 @@ class Recipe:
         vectors = {
             input: from_arrow(input.apply(piece[input.column], where)) for input in self.inputs if input.column in piece
         }
+        if backend.device == "cpu":
+            return vectors
         uploaded = iter(backend.upload_all([array for vector in vectors.values() for array in vector.arrays()]))
         return {input: vector.map(lambda _: next(uploaded)) for input, vector in vectors.items()}
 

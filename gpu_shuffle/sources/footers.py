@@ -1,5 +1,6 @@
 """Reading a Parquet footer, and refusing one that cannot be true."""
 
+import mmap
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -65,7 +66,23 @@ def group_rows(file: File, metadata: pq.FileMetaData) -> list[int]:
         if rows and group.num_columns != metadata.num_columns:
             raise damaged(file, f"a row group has {group.num_columns} of its {metadata.num_columns} columns")
         counts.append(rows)
+    _check_chunks(file, metadata, [index for index, rows in enumerate(counts) if rows])
     return counts
+
+
+def _check_chunks(file: File, metadata: pq.FileMetaData, groups: list[int]) -> None:
+    """Have Arrow validate each chunk's metadata where it can raise.
+
+    pyarrow's `RowGroupMetaData.column` aborts the process on a chunk that Arrow rejects. A buffered read
+    validates them all before it asks for any bytes, so it needs no more than a closed file of the right size.
+    """
+    with pa.BufferReader(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ)) as blank:
+        reader = open_reader(blank, metadata=metadata, pre_buffer=True)
+    try:
+        reader.read_row_groups(groups, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        if "closed" not in str(error):
+            raise damaged(file, f"its footer is inconsistent: {error}") from None
 
 
 def chunk_span(file: File, chunk: pq.ColumnChunkMetaData, rows: int) -> Span:

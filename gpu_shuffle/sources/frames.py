@@ -52,7 +52,7 @@ class TableSlice(Segment):
         table = self._table.select(list(dict.fromkeys(map(self._column_of, names))))
         paths = {name: schemas.field_path(table.schema, name) for name in names}
         for batch in table.to_batches(max_rows):
-            yield {name: schemas.pick(batch, path) for name, path in paths.items()}
+            yield schemas.pick(batch, paths)
 
     def decoded_bytes(self, name: str) -> int:
         column = self._table.column(self._column_of(name))

@@ -24,8 +24,8 @@ class StoredColumn(NamedTuple):
 
 
 class StoredSchema:
-    def __init__(self, schema: pa.Schema, leaf_paths: Sequence[Sequence[str]]) -> None:
-        self.schema = schema
+    def __init__(self, schema: pa.Schema, leaf_paths: Sequence[Sequence[str]], physical_types: Sequence[str]) -> None:
+        self.schema, self.physical_types = schema, physical_types
         self._columns: dict[str, StoredColumn | None] = {}
         self._leaves: dict[tuple[str, ...], list[int]] = {}
         for leaf, path in enumerate(leaf_paths):
@@ -45,14 +45,14 @@ class StoredSchemas:
     """The distinct schemas of some files."""
 
     def __init__(self) -> None:
-        self._by_names: dict[tuple[str, ...], list[StoredSchema]] = {}
+        self._by_names: dict[tuple[str, ...], list[tuple[pq.ParquetSchema, StoredSchema]]] = {}
 
     def of(self, file: File, reader: pq.ParquetReader) -> StoredSchema:
         try:
-            schema = reader.schema_arrow
+            schema, physical = reader.schema_arrow, reader.metadata.schema
             alike = self._by_names.setdefault(tuple(schema.names), [])
-            for known in alike:
-                if known.schema.equals(schema):
+            for known_physical, known in alike:
+                if known.schema.equals(schema) and known_physical.equals(physical):
                     return known
             leaf_paths = reader.column_paths
         except (OSError, ValueError, pa.ArrowException) as error:
@@ -63,8 +63,9 @@ class StoredSchemas:
                     f"Column {field.name!r} of {file.name} is nested more than {MAX_DEPTH} levels deep, which "
                     "is the limit. Write the file without it."
                 )
-        stored = StoredSchema(schema.remove_metadata(), leaf_paths)
-        alike.append(stored)
+        physical_types = [physical.column(leaf).physical_type for leaf in range(len(leaf_paths))]
+        stored = StoredSchema(schema.remove_metadata(), leaf_paths, physical_types)
+        alike.append((physical, stored))
         return stored
 
 

@@ -80,7 +80,9 @@ class RowGroup(Segment):
 
     def read(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         added, done = [name for name in names if name in self.parent.added_types], 0
-        for count, piece in self._read_stored([name for name in names if name not in added], max_rows):
+        for count, piece in self._read_stored(
+            [name for name in names if name not in self.parent.added_types], max_rows
+        ):
             for name in added:
                 if name in self.parent.constants:
                     piece[name] = pa.repeat(self.parent.constants[name], count)
@@ -106,7 +108,7 @@ class RowGroup(Segment):
         if column := self.parent.stored.column(name):
             if len(column.leaves) != 1:
                 return Statistics()
-            return chunk_statistics(self._metadata.column(column.leaves[0]), column.item_type)
+            return chunk_statistics(self._chunk(column.leaves[0]), column.item_type)
         if name in self.parent.constants:
             return constant_statistics(self.parent.constants[name])
         index = self._range(name)
@@ -117,7 +119,7 @@ class RowGroup(Segment):
         column = self.parent.stored.column(name)
         if column is None or len(column.path) != 1 or len(column.leaves) != 1:
             return None
-        chunk = self._metadata.column(column.leaves[0])
+        chunk = self._chunk(column.leaves[0])
         if chunk.physical_type == "INT96":
             return None
         return self.parent.stored_schema.field(name).type, frozenset([chunk.compression])
@@ -131,7 +133,14 @@ class RowGroup(Segment):
         return self.parent.metadata.row_group(self.index)
 
     def _chunks(self, name: str) -> list[pq.ColumnChunkMetaData]:
-        return list(map(self._metadata.column, self.parent.leaves(name)))
+        return list(map(self._chunk, self.parent.leaves(name)))
+
+    def _chunk(self, leaf: int) -> pq.ColumnChunkMetaData:
+        chunk = self._metadata.column(leaf)
+        # Asked for the statistics of such a chunk, pyarrow aborts the process.
+        if chunk.physical_type != self.parent.stored.physical_types[leaf]:
+            raise footers.damaged(self.parent.file, f"row group {self.index} has a column of the wrong type")
+        return chunk
 
     def _range(self, name: str) -> range:
         return self.parent.ranges[name][self._first_in_file : self._first_in_file + self.num_rows]
@@ -141,6 +150,7 @@ class RowGroup(Segment):
             yield from ((min(max_rows, self.num_rows - i), {}) for i in range(0, self.num_rows, max_rows))
             return
         columns = {name: column for name in names if (column := self.parent.stored.column(name))}
+        paths = {name: column.path for name, column in columns.items()}
         leaves = sorted({leaf for column in columns.values() for leaf in column.leaves})
         # Buffered and not read ahead, so that memory does not grow with the row group.
         options = {"pre_buffer": False, "buffer_size": _READ_BUFFER, "page_checksum_verification": True}
@@ -148,7 +158,7 @@ class RowGroup(Segment):
             try:
                 reader = footers.open_reader(stream, metadata=self.parent.metadata, **options)
                 for batch in reader.iter_batches(min(max_rows, self.num_rows), [self.index], leaves, use_threads=False):
-                    yield batch.num_rows, {name: schemas.pick(batch, column.path) for name, column in columns.items()}
+                    yield batch.num_rows, schemas.pick(batch, paths)
             except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                 if getattr(error, "errno", None):
                     raise

@@ -1,6 +1,6 @@
 """Finding a column in schemas that differ from file to file, and one type for all its values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -29,9 +29,13 @@ def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
     return parent
 
 
-def pick(batch: pa.RecordBatch, path: Sequence[str]) -> pa.Array:
-    """The column or struct field at a `field_path`. A null struct makes its fields null."""
-    return batch.column(path[0]) if len(path) == 1 else pc.struct_field(batch.column(path[0]), list(path[1:]))
+def pick(batch: pa.RecordBatch, paths: Mapping[str, Sequence[str]]) -> dict[str, pa.Array]:
+    """The columns and struct fields at some `field_path`s. A null struct makes its fields null."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    return {
+        name: columns[path[0]] if len(path) == 1 else pc.struct_field(columns[path[0]], list(path[1:]))
+        for name, path in paths.items()
+    }
 
 
 def reconcile(name: str, types: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:

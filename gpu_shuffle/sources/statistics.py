@@ -9,6 +9,9 @@ import pyarrow.parquet as pq
 from gpu_shuffle.common.arrow_types import NANOSECONDS
 
 _types = pa.types
+_AS_STORED = {
+    type.id for type in (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.float32(), pa.float64(), pa.date32())
+}
 
 
 class Statistics(NamedTuple):
@@ -53,7 +56,7 @@ def constant_statistics(value: pa.Scalar) -> Statistics:
 
 def _bounds(low: Any, high: Any, type: pa.DataType) -> tuple[Any, Any] | None:
     """None for decimals, half floats and binary, which writers are known to have ordered wrongly."""
-    if _types.is_signed_integer(type) or _types.is_float32(type) or _types.is_float64(type) or _types.is_date(type):
+    if type.id in _AS_STORED:
         return low, high
     if _types.is_unsigned_integer(type):
         return low % 2**type.bit_width, high % 2**type.bit_width
