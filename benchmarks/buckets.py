@@ -1,0 +1,90 @@
+"""The bucket engine on the tabular workload: its memory as the data grows, and its speed through spill files."""
+
+import argparse
+import multiprocessing
+import time
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import gpu_shuffle as gs
+from benchmarks.common import BUILD, machine, spread, workload
+from benchmarks.contest.contestants import Task, torch_one_matrix
+from benchmarks.contest.worker import status_bytes
+from gpu_shuffle.common.checks import byte_count
+
+BATCH_SIZE = 25_000
+PACKED_ROW, DECODED_ROW = 40, 168
+
+
+def loader_for(folder: Path, limit: str) -> gs.Loader:
+    return gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Buckets(memory_limit=limit, spill_dir=BUILD / "spill"))
+
+
+def within_limit(folder: Path, limit: str, epochs: int) -> str:
+    """Run in a fresh process. Idle means with the libraries and kernels loaded."""
+    with loader_for(workload("tabular", 1000), limit) as small:
+        deque(small, maxlen=0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    idle, seconds = status_bytes("VmRSS"), []
+    with loader_for(folder, limit) as loader:
+        rows = loader.num_rows
+        for _ in range(epochs):
+            began, total = time.perf_counter(), sum(int(batch["key"].numpy().sum()) for batch in loader)
+            seconds.append(time.perf_counter() - began)
+            if total != rows * (rows - 1) // 2:
+                raise AssertionError("The keys of an epoch do not add up.")
+    peak, allowed = status_bytes("VmHWM") - idle, byte_count("limit", limit)
+    later = sum(seconds[1:]) / (epochs - 1)
+    return (
+        f"{rows:>12,} rows, {rows * DECODED_ROW / 1e9:4.1f} GB decoded, packed {rows * PACKED_ROW / allowed:5.1f} x "
+        f"the limit: peak {peak / 1e6:4.0f} MB ({peak / allowed:.2f} x), first epoch {seconds[0]:5.1f} s, "
+        f"later {later / rows * 1e9:.1f} ns a row"
+    )
+
+
+def speed(limit: str, repeats: int) -> None:
+    folder = workload("tabular")
+    with loader_for(folder, limit) as loader:
+        names = list(next(iter(loader)))
+        by_hand = torch_one_matrix(Task(str(folder), BATCH_SIZE, {name: name for name in names}))
+        ours, theirs, run = [], [], 8
+        for _ in range(repeats):
+            # Timed over several epochs from one on which nothing was done ahead, so no map pass is free.
+            began = time.perf_counter()
+            loader.set_epoch(loader.epoch + 100)
+            for _ in range(run):
+                deque(loader, maxlen=0)
+            ours.append(run * loader.num_rows / (time.perf_counter() - began) / 1e6)
+            time.sleep(0.5)  # The epoch that was begun ahead must not slow the other loop.
+            began = time.perf_counter()
+            deque(by_hand(0), maxlen=0)
+            theirs.append(loader.num_rows / (time.perf_counter() - began) / 1e6)
+        for label, speeds in (("Buckets, through spill files", ours), ("hand-written, in memory", theirs)):
+            print("{:>30}: {median:.1f} M rows/s ({min:.1f}-{max:.1f})".format(label, **spread(speeds)))
+    step_seconds = 2 * BATCH_SIZE / (spread(theirs)["median"] * 1e6)
+    with loader_for(folder, limit) as loader:
+        for _ in range(10):
+            for _ in loader:
+                time.sleep(step_seconds)  # As a trainer does while its GPU works.
+        print(f"A trainer at half the hand-written pace waits {loader.stats()['wait_fraction']:.2%} of 10 epochs.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--limit", default="64MB")
+    parser.add_argument("--rows", type=int, nargs="*", default=[18_000_000], help="180000000 is 30 GB decoded")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=5, help="of the speed comparison; 0 leaves it out")
+    arguments = parser.parse_args()
+    print(f"{machine()}, memory_limit {arguments.limit}")
+    if arguments.repeats:
+        speed(arguments.limit, arguments.repeats)
+    for rows in arguments.rows:
+        folder = workload("tabular", rows)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            print(fresh.submit(within_limit, folder, arguments.limit, arguments.epochs).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
