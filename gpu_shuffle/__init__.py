@@ -1,6 +1,7 @@
 """A fresh global shuffle of every row each epoch, at memory speed, on the GPU or the CPU."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from gpu_shuffle.torch_datasets import TorchShufflingDataset as TorchShufflingDataset
 
 __version__ = "0.1.0"
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Names load on first use, so that a program pays only for the libraries that it needs.
 _MODULES = {

@@ -85,7 +85,7 @@ def _column(chunk: Chunk, member: Member, by_slot: dict[int, Sequence[torch.Tens
 
 
 def _split(array: Array, dtype: str, sizes: list[int]) -> Sequence[torch.Tensor]:
-    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)  # type: ignore[attr-defined]
     if dtype == "bfloat16":
         tensor = tensor.view(torch.bfloat16)
     # Unlike `split`, this gives each piece its own version counter, so that changing one in place does

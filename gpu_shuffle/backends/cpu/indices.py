@@ -1,5 +1,7 @@
 """Kernels that compute row numbers."""
 
+from typing import Any
+
 import numpy as np
 from numba import int64, uint32, uint64
 from numpy.typing import NDArray
@@ -26,12 +28,12 @@ def permute(permutation: Permutation, indices: NDArray[np.int64], *, inverse: bo
 def group(keys: NDArray[np.int64], bounds: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     order, groups = np.empty(len(keys), np.int64), np.empty(len(keys), np.uint32)
     ends = np.zeros(len(bounds), np.int64)
-    _group(address(keys), len(keys), address(bounds), len(bounds) - 1, *map(address, (groups, ends, order)))
+    _group(address(keys), len(keys), address(bounds), len(bounds) - 1, address(groups), address(ends), address(order))
     return order, np.diff(ends[:-1], prepend=0)
 
 
 @helper
-def _mix(value: int, key: int) -> int:
+def _mix(value: int, key: int) -> Any:
     # Numba widens every result to 64 bits; without these casts half the vector lanes are lost.
     mixed = uint32(uint32(value ^ key) * uint32(0x9E3779B1))
     return uint32(uint32(mixed ^ uint32(mixed >> uint32(15))) * uint32(0x85EBCA77))

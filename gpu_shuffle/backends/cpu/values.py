@@ -55,12 +55,12 @@ def _addresses(items: Vector) -> tuple[int, int]:
 
 
 @helper
-def _rotate(value: int, bits: int) -> int:
+def _rotate(value: int, bits: int) -> Any:
     return (value << uint64(bits)) | (value >> uint64(64 - bits))
 
 
 @helper
-def _absorb(state: int, word: int) -> int:
+def _absorb(state: int, word: int) -> Any:
     return _rotate(state + word * _P2, int64(31)) * _P1
 
 

@@ -10,7 +10,6 @@ import logging
 import mmap
 import os
 import shutil
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from numpy.typing import DTypeLike
 from gpu_shuffle.backends.blocks import Block, Note
 from gpu_shuffle.backends.layout import layout_of
 from gpu_shuffle.backends.vectors import Array, Lists
-from gpu_shuffle.common import dtypes
+from gpu_shuffle.common import callers, dtypes
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Job
@@ -34,6 +33,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _MANIFEST = "manifest.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)  # What reading a torn entry can raise.
 _CHECKSUM_BYTES = 1 << 20
 _UPLOAD_BYTES = 64 << 20
 _LOCK_PATIENCE = 0.1  # Seconds between looks at whether the loader was closed.
@@ -52,10 +52,9 @@ class Cache:
         recipe = job.recipe.fingerprint()
         if job.scan.identity is None or recipe is None:
             cause = f"{job.scan.description} has" if job.scan.identity is None else "a tokenizer has"
-            warnings.warn(
+            callers.warn(
                 f"cache_dir is not used, because {cause} nothing that would show it to have changed. Only "
-                "files, and tokenizers that can be identified, are cached.",
-                stacklevel=2,
+                "files, and tokenizers that can be identified, are cached."
             )
             return None
         return cls(job, job.cache_dir / f"rows-v{VERSION}-{digest(job.scan.identity, recipe)}")
@@ -66,10 +65,15 @@ class Cache:
 
     def shelf(self, stop: Stop, memory_limit: int | None = None) -> Shelf:
         """The entry, checked; or else built, by just one of the processes that want it."""
-        if shelf := self._open(stop):
-            return shelf
+        with contextlib.suppress(*_DAMAGE):
+            return self._open(stop)
         with self._locked(stop):
-            return self._open(stop) or self._build(stop, memory_limit)
+            try:
+                return self._open(stop)  # Another process may have built it meanwhile.
+            except _DAMAGE as error:
+                if self.entry.exists():
+                    log.warning("The cache at %s is damaged and will be built again: %r", self.entry, error)
+            return self._build(stop, memory_limit)
 
     def table(self, stop: Stop) -> Block:
         """Every row on the device. On the CPU the files are mapped, so that ranks share one copy."""
@@ -98,20 +102,14 @@ class Cache:
                 copy[first : first + _UPLOAD_BYTES] = backend.upload(data[first : first + _UPLOAD_BYTES])
         return copy.view(dtype).reshape(shape)
 
-    def _open(self, stop: Stop) -> Shelf | None:
-        if not self.entry.exists():
-            return None
-        try:
-            manifest = json.loads((self.entry / _MANIFEST).read_bytes())
-            if manifest.pop("checksum") != digest(self.entry.name, manifest):
-                raise ValueError("its manifest does not match its checksum")
-            tapes = [FileTape(self.entry / Path(name).name) for name, _ in manifest["files"]]
-            for tape, (name, checksum) in zip(tapes, manifest["files"], strict=True):
-                if _checksum(tape, stop) != checksum:
-                    raise ValueError(f"{name} does not match its checksum")
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            log.warning("The cache at %s is damaged and will be built again: %r", self.entry, error)
-            return None
+    def _open(self, stop: Stop) -> Shelf:
+        manifest = json.loads((self.entry / _MANIFEST).read_bytes())
+        if manifest.pop("checksum") != digest(self.entry.name, manifest):
+            raise ValueError("its manifest does not match its checksum")
+        tapes = [FileTape(self.entry / Path(name).name) for name, _ in manifest["files"]]
+        for tape, (name, checksum) in zip(tapes, manifest["files"], strict=True):
+            if _checksum(tape, stop) != checksum:
+                raise ValueError(f"{name} does not match its checksum")
         recipe = self.job.recipe
         return Shelf(
             layout_of(recipe.guess.slots, tuple(span and (span[0], span[1]) for span in manifest["ranges"])),
