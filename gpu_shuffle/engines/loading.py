@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _CPU_PIECE_BYTES = 8 << 20  # Packed while it is still in the cache.
 _UPLOAD_PIECE_BYTES = 128 << 20  # Small pieces leave a GPU idle.
+_COLUMN_BYTES = 64 << 10  # Below this, Python's work on a column costs as much as decoding it.
 _MIN_PIECE_BYTES = 16 << 10
 _TASK_BYTES = 128 << 20
 _PROGRESS_DELAY = 2.0
@@ -63,6 +64,7 @@ class Loading:
     @property
     def _piece_bytes(self) -> int:
         most = _CPU_PIECE_BYTES if self.job.backend.device == "cpu" else _UPLOAD_PIECE_BYTES
+        most = max(most, _COLUMN_BYTES * len(self.job.recipe.inputs))
         return int(max(_MIN_PIECE_BYTES, self._share(most, 32)) / self.job.recipe.expansion)
 
     def _tasks(self) -> Iterator[Task]:

@@ -9,12 +9,12 @@ from gpu_shuffle.engines.buckets.dealing import Dealer
 from tests.support import data
 
 ORDERS = {
-    "shuffle": lambda: gs.Shuffle(),
-    "sequential": lambda: gs.Sequential(),
+    "shuffle": gs.Shuffle,
+    "sequential": gs.Sequential,
     "stratified": lambda: gs.Stratified("small", shares="balanced"),
     "weighted": lambda: gs.Weighted("key", num_samples=700),
     "by_length": lambda: gs.ByLength(["padded"], pool=3, max_tokens=60),
-    "lanes": lambda: gs.Lanes(),
+    "lanes": gs.Lanes,
     "custom": lambda: gs.Custom(lambda rows, epoch, rng: rng.integers(0, len(rows) // 9, 333 + epoch)),
 }
 

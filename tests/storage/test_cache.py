@@ -159,7 +159,8 @@ def test_ranks_that_start_together_build_it_once(tmp_path, cache):
     script = (
         "import logging, sys, gpu_shuffle as gs\n"
         "logging.basicConfig(level='INFO')\n"
-        "loader = gs.Loader(sys.argv[1], 1000, cache_dir=sys.argv[2], rank=int(sys.argv[3]), world_size=3, device='cpu')\n"
+        "source, cache, rank = sys.argv[1:]\n"
+        "loader = gs.Loader(source, 1000, cache_dir=cache, rank=int(rank), world_size=3, device='cpu')\n"
         "print('ready', flush=True); input(); print(sum(int(batch['key'].sum()) for batch in loader))"
     )
     source, pipes = data.keys(tmp_path / "data", 300_000, files=3), dict.fromkeys(("stdin", "stdout", "stderr"), -1)
