@@ -4,7 +4,8 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import dropwhile, islice, takewhile
 from typing import NamedTuple
 
 from gpu_shuffle.sources.text.decoding import TextFile
@@ -37,8 +38,16 @@ class _Reading(NamedTuple):
     rows: list[list[str]]
     top: int
     """Which of them is the table's first."""
-    fit: float
-    """The share of the table's rows that are as wide as they should be."""
+    width: int
+    """The fields that a row should have."""
+
+    @property
+    def misfits(self) -> int:
+        return sum(len(row) != self.width for row in self.rows[self.top :] if _filled(row))
+
+    @property
+    def fit(self) -> float:
+        return 1 - self.misfits / max(1, sum(bool(_filled(row)) for row in self.rows[self.top + 1 :]))
 
 
 def find_header(text: TextFile, names: Sequence[str] | None, delimiter: str | None, quoting: bool) -> Header | None:
@@ -95,14 +104,13 @@ def _read_as(head: bytes, dialect: Dialect, names: Sequence[str] | None) -> _Rea
     top = next((index for index, row in enumerate(rows) if _filled(row)), len(rows))
     if names is None and top < len(rows):
         top = _header_index(rows, top)
-    widths = [len(row) for row in rows[top + (names is None) :] if _filled(row)]
-    fit = widths.count(len(names or rows[top])) / len(widths) if widths else 1.0
-    return _Reading(dialect, records, rows, top, fit)
+    return _Reading(dialect, records, rows, top, len(names or (rows[top] if top < len(rows) else ())))
 
 
 def _header_index(rows: list[list[str]], first: int) -> int:
     """The first row that is no title, comment or line of group names."""
     filled = [row for row in rows if _filled(row)]
+    filled = list(dropwhile(lambda row: row[0].startswith("# "), filled)) or filled
     width = Counter(len(row) for row in filled[len(filled) // 2 :]).most_common(1)[0][0]
     fullest = max(_filled(row) for row in filled if len(row) == width)
     index = next(index for index, row in enumerate(rows) if len(row) == width and _filled(row))
@@ -120,24 +128,23 @@ def _header_index(rows: list[list[str]], first: int) -> int:
 
 
 def _choose(readings: list[_Reading], default: str, names: Sequence[str] | None, where: str) -> _Reading:
-    def width(reading: _Reading) -> int:
-        return len(reading.rows[reading.top]) if reading.top < len(reading.rows) else 0
-
-    def title_lines(reading: _Reading) -> int:
-        return sum(bool(record.strip()) for record in reading.records[: reading.top])
+    def doubt(reading: _Reading) -> tuple[int, int]:
+        """The lines that it does not explain. A blank line explains those above it."""
+        title = len(list(takewhile(_filled, reversed(reading.rows[: reading.top]))))
+        return title + reading.misfits, reading.misfits
 
     def is_prose(reading: _Reading) -> bool:
         """Whether these are sentences with commas, under a header of one name."""
         above = reading.records[: reading.top]
         bare = len(above) == 1 and len(reading.rows[0]) == 1 and above[0].strip() and not above[0].startswith(b"#")
-        return bool(bare and (reading.dialect.padded or reading.fit < 1))
+        return bool(bare and (reading.dialect.padded or reading.fit < 0.75))
 
     readings = [_from_top(reading) if is_prose(reading) else reading for reading in readings]
-    tables = [r for r in readings if r.fit >= 0.5 and (len(names) if names else width(r)) > 1]
+    tables = [r for r in readings if r.fit >= 0.5 and r.width > 1]
     if not tables:
-        return max(map(_from_top, readings), key=lambda r: (not names and width(r), r.dialect.delimiter == default))
-    best = max((-title_lines(reading), reading.fit) for reading in tables)
-    tables = [reading for reading in tables if (-title_lines(reading), reading.fit) == best]
+        return max(map(_from_top, readings), key=lambda r: (r.width, r.dialect.delimiter == default))
+    least = min(map(doubt, tables))
+    tables = [reading for reading in tables if doubt(reading) == least]
     tables = [reading for reading in tables if reading.dialect.delimiter == "\t"] or tables
     if len(tables) > 1:
         marks = " or ".join(repr(reading.dialect.delimiter) for reading in tables)
@@ -147,11 +154,10 @@ def _choose(readings: list[_Reading], default: str, names: Sequence[str] | None,
 
 def _from_top(reading: _Reading) -> _Reading:
     """With nothing taken for a title."""
-    if reading.top and reading.top < len(reading.rows):
-        top = next(index for index, row in enumerate(reading.rows) if _filled(row))
-        dialect = Dialect(reading.dialect.delimiter, reading.dialect.quoting)
-        return reading._replace(top=top, dialect=dialect) if top < reading.top else reading
-    return reading
+    top = next((index for index, row in enumerate(reading.rows) if _filled(row)), reading.top)
+    if top == reading.top:
+        return reading
+    return reading._replace(top=top, width=len(reading.rows[top]), dialect=replace(reading.dialect, padded=False))
 
 
 def _filled(row: Sequence[str]) -> int:
