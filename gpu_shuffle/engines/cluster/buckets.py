@@ -41,7 +41,7 @@ class Fetcher:
 
     @classmethod
     def load(cls, backend: Backend, shards: Shards, link: Link) -> "Fetcher":
-        layouts, notes, sizes, devices = zip(*shards.load(), strict=True)
+        layouts, notes, sizes, devices = zip(*shards.summaries(), strict=True)
         direct = backend.device == tasks.WORKER_GPU and (link.own_worker or link.carries_device_memory)
         on_gpus, receiver = tasks.WORKER_GPU in devices, backend.device if direct else "cpu"
         return cls(backend, shards, common_layout(layouts), frozenset().union(*notes), sum(sizes), on_gpus, receiver)

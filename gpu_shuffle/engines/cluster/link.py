@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as threaded
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import dask
@@ -142,11 +143,15 @@ class Link:
             chunks = [self.ship(f"gpu_shuffle_chunk-{digest_bytes(chunk)}", chunk) for chunk in chunks]
         return self.client.submit(_join, *chunks, key=key)
 
-    def scatter(self, values: Sequence[object], worker: str, stop: Stop) -> list[Remote]:
-        """Put `values` on this process's own worker or else on `worker`, past the scheduler."""
-        named = {unique_key("input"): value for value in values}
-        placed = self.call(lambda: self.client.scatter(named, [worker], direct=True), [worker], stop)
-        return [placed[key] for key in named]
+    def scatter(self, values: Mapping[str, object], worker: str, stop: Stop) -> list[Remote]:
+        """Put `values` on `worker`, past the scheduler, under keys that must be unique."""
+
+        def send() -> Any:
+            return self.client.scatter(dict(values), [worker], direct=True)
+
+        # Where it finds a worker of its own, Dask keeps the values there, whatever it is asked.
+        operation = send if worker == self.own_worker else partial(contextvars.Context().run, send)
+        return list(self.call(operation, [worker], stop).values())
 
     def run(self, tasks: Mapping[Task, str], stop: Stop) -> list[Any]:
         """The tasks' results, straight from their workers. The first error among them is raised as it is."""

@@ -92,9 +92,8 @@ class ClusterSession(Session):
         if self._shards and self._link:
             shards, workers = len(self._shards.bounds) - 1, self._shards.num_workers
             where = f"the {workers} workers of {self._link.scheduler}, in {shards} shards"
-        sharing = "shared by all ranks" if self.job.scan.identity else "for this rank alone"
         return [
-            f"About {size} of packed rows are decoded by and kept on {where}, {sharing}.",
+            f"About {size} of packed rows are decoded by and kept on {where}, for all ranks.",
             f"This rank fetches up to {_AHEAD} buckets ahead, from up to {epochs} epoch{'s' * (epochs > 1)}.",
         ]
 

@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,13 +55,18 @@ def unwrap(parcel: Parcel, backend: Backend) -> Block:
     return Block(layout, arrays[0], tuple(map(Lists, arrays[1::2], arrays[2::2])), notes)
 
 
-def load(recipe: bytes, parts: bytes, description: str, for_gpu: bool, workers_on_host: int) -> Parcel:
+def parts_prefix(name: str) -> str:
+    return f"gpu_shuffle_parts-{name}"
+
+
+def load(name: str, recipe: bytes, description: str, for_gpu: bool, workers_on_host: int) -> Parcel:
     """Decode and pack some parts into a shard."""
     # Loading has threads of its own, and the parts of a Dask frame wait for tasks that need this one's place.
     distributed.secede()
     on_gpu = for_gpu and Device.choose(None).kind == "cuda"
+    # One for this shard alone, so that its memory returns to the device, not to a pool, when Dask drops it.
     backend = Device.choose(WORKER_GPU if on_gpu else "cpu").open(workers_on_host)
-    job = Job(Scan(description, (), (), pickle.loads(parts), None), pickle.loads(recipe), backend)
+    job = Job(Scan(description, (), (), pickle.loads(_pickled_parts(name)), None), pickle.loads(recipe), backend)
     with _one_load_at_a_time:
         try:
             loaded = list(Loading(job, Stop()).blocks())
@@ -87,6 +93,19 @@ def lengths(shard: Parcel, index: int) -> NDArray[np.int64]:
     backend, block = _opened(shard)
     with backend.background():
         return np.diff(backend.download(block.lists[index].offsets))
+
+
+def _pickled_parts(name: str) -> bytes:
+    """Any rank's copy. Parts can hold rows, so each rank puts them here itself, past the scheduler.
+
+    They are no dependency of the task: one that ranks share must be the same for all of them, and
+    scattering twice under one key races with its release.
+    """
+    worker = distributed.get_worker()
+    for key in list(worker.state.tasks):
+        if isinstance(key, str) and key.startswith(parts_prefix(name)) and (data := worker.data.get(key)):
+            return bytes(data)
+    raise CancelledError("Every loader that asked for these rows was closed.")
 
 
 def _opened(shard: Parcel) -> tuple[Backend, Block]:
