@@ -8,13 +8,14 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.arrow import to_arrow
+from gpu_shuffle.backends.arrow import from_arrow
 from gpu_shuffle.backends.blocks import take_vector
 from gpu_shuffle.backends.protocol import Backend, ParquetDecoder
 from gpu_shuffle.backends.vectors import Vector
 from gpu_shuffle.columns.features import Input
 from gpu_shuffle.columns.recipe import Recipe
 from gpu_shuffle.common import arrow_types
+from gpu_shuffle.common.dtypes import as_bits
 from gpu_shuffle.sources.row_groups import RowGroup
 from gpu_shuffle.sources.scan import Part
 
@@ -72,12 +73,22 @@ class DeviceRead:
         part = self.parts[0]
         for name, expected in next(part.read(types, int(_CHECKED_ROWS * part.stored_row_bytes(types)))).items():
             sample = take_vector(backend, decoded[name], backend.runs(0, len(expected), 0, 1))
-            found = to_arrow(sample.map(backend.download), types[name])
-            if not found.equals(expected, nans_equal=True):
+            if not _same_bits(sample.map(backend.download), from_arrow(expected)):
                 raise RuntimeError(
                     f"cuDF and pyarrow decode column {name!r} of {part.segment.where} differently. Set "
                     "GPU_SHUFFLE_DECODER=pyarrow to decode on the host, and report this with the file's schema."
                 )
+
+
+def _same_bits(one: Vector, other: Vector) -> bool:
+    """Of two host vectors of one type. Arrow's own comparison has no NaN equal to itself."""
+    valid, other_valid = (np.ones(v.size, np.bool_) if v.valid is None else v.valid for v in (one, other))
+    if not np.array_equal(valid, other_valid):
+        return False
+    if one.values is not None:
+        return np.array_equal(as_bits(one.values)[valid], as_bits(other.values)[valid])
+    offsets = np.asarray(one.offsets), np.asarray(other.offsets)
+    return np.array_equal(*offsets) and _same_bits(one.children[0], other.children[0])
 
 
 def device_columns(part: Part, recipe: Recipe, decoder: ParquetDecoder | None) -> tuple[str, ...]:

@@ -93,9 +93,9 @@ class MemoryPool:
         with machine.lock:
             queue = machine.current_queue()
             # Adding up all allocations is slow, and only a small GPU or a large array can run out.
-            if machine.memory < 1 << 30 or size > 1 << 26:
-                if size > _free_bytes() + self.free_bytes():
-                    raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+            may_run_out = machine.memory < 1 << 30 or size > 1 << 26
+            if may_run_out and size > _free_bytes() + self.free_bytes():
+                raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
             machine.counts["allocations"] += bool(size)
             return arrays.MemoryPointer(self._arenas[queue].allocate(size, queue), 0)
 

@@ -62,8 +62,8 @@ def read_parquet(options, **keywords):
     assert isinstance(options.real, plc.io.parquet.ParquetReaderOptions)
     assert type(keywords["mr"]) is rmm.mr.CudaMemoryResource
     settings, queue = options.settings, machine.queue(keywords["stream"].__cuda_stream__()[1])
-    footers = plc.io.SourceInfo([_footer(path) for path in settings["paths"]])
-    schema = plc.io.parquet_metadata.read_parquet_metadata(footers).schema()  # It compares the files' schemas.
+    footers = [_footer(path) for path in settings["paths"]]  # SourceInfo does not keep them alive.
+    schema = plc.io.parquet_metadata.read_parquet_metadata(plc.io.SourceInfo(footers)).schema()
     stored = {column.name(): column for column in schema.root().children()}
     names = [name for name in stored if name in settings["set_column_names"]]  # Not in the order asked for.
     try:
@@ -182,7 +182,7 @@ def _frame_to_arrow(frame, preserve_index=None):
 @contextmanager
 def patched():
     options = _Overlay(plc.io.parquet.ParquetReaderOptions, builder=_builder)
-    parquet = _Overlay(plc.io.parquet, ParquetReaderOptions=options, read_parquet=lambda *a, **k: read_parquet(*a, **k))
+    parquet = _Overlay(plc.io.parquet, ParquetReaderOptions=options, read_parquet=read_parquet)
     overlay = _Overlay(plc, io=_Overlay(plc.io, SourceInfo=_source_info, parquet=parquet))
     with ExitStack() as stack:
         stack.enter_context(patch.object(decoder, "plc", overlay))

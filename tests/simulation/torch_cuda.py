@@ -16,6 +16,9 @@ class Stream:
     def __init__(self, pointer=None):
         self.cuda_stream = machine.queue().pointer if pointer is None else pointer
 
+    def wait_stream(self, stream):
+        machine.order_after(machine.queue(self.cuda_stream), machine.snapshot(machine.queue(stream.cuda_stream)))
+
 
 def current_stream(device=None):
     return getattr(_thread, "stream", Stream(0))

@@ -14,8 +14,14 @@ import pytest
 from gpu_shuffle.backends import choice
 from tests import simulation
 
-REHEARSAL = bool(os.environ.get("GPU_CHECK_REHEARSAL"))
-"""Whether the simulation also stands in for the real GPU."""
+GPU_CHECK = os.environ.get("GPU_CHECK")
+"""If "real", only the cases on real CUDA run, and need it. If "rehearsal", the simulation stands in for it."""
+
+
+def pytest_collection_modifyitems(items):
+    if GPU_CHECK:
+        given = {item: item.callspec.params if hasattr(item, "callspec") else {} for item in items}
+        items[:] = [item for item in items if "cuda" in (str(given[item].get(name)) for name in ("device", "gpu"))]
 
 
 @pytest.fixture(params=["cpu", "simulated", "cuda"])
@@ -49,7 +55,7 @@ def _gpu(kind, monkeypatch):
     monkeypatch.setenv("GPU_SHUFFLE_DECODER", "cudf" if simulation.HAS_RAPIDS else "pyarrow")
     if not simulation.HAS_RAPIDS:
         _skip_frames(monkeypatch)
-    if kind == "simulated" or REHEARSAL:
+    if kind == "simulated" or GPU_CHECK == "rehearsal":
         try:
             with simulation.installed():
                 yield
@@ -57,7 +63,7 @@ def _gpu(kind, monkeypatch):
             if _real_obstacle() is None:
                 simulation.forget_device()
     elif obstacle := _real_obstacle():
-        pytest.skip(f"needs a GPU: {obstacle.cause}")
+        (pytest.fail if GPU_CHECK else pytest.skip)(f"needs a GPU: {obstacle.cause}")
     else:
         simulation.forget_device()
         yield

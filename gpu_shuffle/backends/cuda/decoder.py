@@ -49,7 +49,8 @@ class Decoder:
         except MemoryError:
             raise self._memory.out_of_memory(f"room for cuDF to decode row groups of {where}") from None
         except (RuntimeError, ValueError, OverflowError) as error:
-            raise OSError(f"cuDF could not decode {where}: {error}. {_USE_PYARROW}, which names any damage.") from error
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise OSError(f"cuDF could not decode {where}: {cause}. {_USE_PYARROW}, which names any damage.") from error
         decoded = dict(zip(table.column_names(False), table.tbl.columns(), strict=True))
         try:
             return {name: _vector(decoded[name], type, 0, decoded[name].size()) for name, type in columns.items()}

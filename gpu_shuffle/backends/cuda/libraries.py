@@ -7,6 +7,7 @@ from typing import Any
 
 INSTALL = 'pip install "gpu-shuffle[cu13]" (or [cu12] for a CUDA 12 driver)'
 _OLDEST = {"cupy": (14, 0), "pylibcudf": (26, 10), "cudf": (26, 10)}
+NAMES = tuple(_OLDEST)
 
 
 def load(name: str) -> Any:
@@ -28,10 +29,15 @@ class _Lazy:
 cp = _Lazy("cupy")
 
 
+def version_of(name: str) -> str:
+    # pylibcudf alone does not export its own.
+    return str(getattr(load(name), "__version__", None) or load(f"{name}._version").__version__)
+
+
 def problem_with(name: str) -> str | None:
     """Why "cupy", "pylibcudf" or "cudf" cannot be used, if it cannot."""
     try:
-        version = load(name).__version__
+        version = version_of(name)
     except (ImportError, OSError, RuntimeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
             return f"{name} is not installed"
@@ -55,12 +61,16 @@ def selected_gpu() -> int | None:
     return int(cp.cuda.runtime.getDevice()) if cp.cuda.driver.ctxGetCurrent() else None
 
 
-def describe_gpus() -> dict[str, Any]:
-    """The driver's CUDA version and each GPU, as JSON values. It makes no context."""
-    runtime, gpus = cp.cuda.runtime, []
-    for index in range(gpu_count()):
-        found = runtime.getDeviceProperties(index)
-        capability = f"{found['major']}.{found['minor']}"
-        gpus.append({"name": found["name"].decode(), "bytes": found["totalGlobalMem"], "capability": capability})
-    driver = runtime.driverGetVersion()
-    return {"driver": f"{driver // 1000}.{driver % 1000 // 10}", "gpus": gpus}
+def driver_version() -> str:
+    """The newest CUDA that the driver runs."""
+    number = cp.cuda.runtime.driverGetVersion()
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def describe_gpus() -> list[dict[str, Any]]:
+    """Each GPU, as JSON values. It makes no context."""
+    found = [cp.cuda.runtime.getDeviceProperties(index) for index in range(gpu_count())]
+    return [
+        {"name": gpu["name"].decode(), "bytes": gpu["totalGlobalMem"], "capability": f"{gpu['major']}.{gpu['minor']}"}
+        for gpu in found
+    ]
