@@ -16,7 +16,10 @@ import pyarrow as pa
 
 from gpu_shuffle.sources.files import File, Span
 
-SURVEY_BYTES = 1 << 20
+POOL = pa.system_memory_pool()
+"""For copies of a whole block. Arrow's default pool holds on to tens of megabytes for each thread that makes them."""
+
+SURVEY_BYTES = 256 << 10
 _HEAD_BYTES = 64 << 10
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 32 << 10, 32 << 20
 
@@ -198,5 +201,5 @@ def check_encoding(encoding: object) -> str | None:
 
 
 def chunk_bytes(wanted: float) -> int:
-    """How much of a file to parse at once for a piece of `wanted` bytes."""
-    return int(min(max(wanted, _SMALLEST_CHUNK), _LARGEST_CHUNK))
+    """How much of a file to parse at once for a piece of `wanted` bytes. Parsing copies it several times."""
+    return int(min(max(wanted / 4, _SMALLEST_CHUNK), _LARGEST_CHUNK))

@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from gpu_shuffle.sources.text.decoding import POOL
+
 LONGEST_RECORD = 64 << 20
 
 _QUOTED = rb'"(?:[^"]++|"")*+"'
@@ -107,7 +109,7 @@ class Dialect:
     def _parse(self, data: bytes, width: int, wanted: Sequence[int] | None) -> list[pa.Array]:
         # Arrow's threads may be the last to drop the buffer, so it must not be Python's. The line end before
         # it keeps Arrow from taking a first U+FEFF for a byte-order mark.
-        buffer = pa.BufferOutputStream()
+        buffer = pa.BufferOutputStream(POOL)
         buffer.write(b"\n" + self._unpadded(data))
         names = [str(index) for index in range(width)]
         table = pyarrow.csv.read_csv(
@@ -120,6 +122,7 @@ class Dialect:
                 column_types=dict.fromkeys(names, pa.large_string()),
                 include_columns=[names[index] for index in wanted or ()],
             ),
+            memory_pool=POOL,
         )
         return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 

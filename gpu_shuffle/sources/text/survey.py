@@ -87,7 +87,8 @@ def _survey(text: TextFile, header: Header | None, options: Options) -> dict[str
         return None
     dialect, width = header.dialect, len(header.names)
     names = [name or f"column_{index + 1}" for index, name in enumerate(header.names)]
-    tallies, stretches = [Tally() for _ in names], []
+    tallies = [Tally() for _ in names]
+    stretches: list[Stretch] = []
     rows, at, irregular, has_blanks, last = 0, header.start, 0, False, None
 
     def place(block: Block, cells: pa.Array, row: int) -> str:
@@ -109,8 +110,9 @@ def _survey(text: TextFile, header: Header | None, options: Options) -> dict[str
         columns = dialect.parse(block, width, text.name)
         return _Counted(block, columns, [tally(block, *column) for column in zip(names, columns, strict=True)])
 
-    threads = min(_MOST_THREADS, host.cores()) if text.file.size > SURVEY_BYTES else 0
-    blocks = dialect.blocks(text.chunks(SURVEY_BYTES, header.start), header.line, text.name)
+    size = SURVEY_BYTES * min(1 + width // 6, 32)  # Each column of a block has a fixed cost too.
+    threads = min(_MOST_THREADS, host.cores()) if text.file.size > size else 0
+    blocks = dialect.blocks(text.chunks(size, header.start), header.line, text.name)
     with closing(ordered_map(count, blocks, threads=threads, ahead=threads, name="survey")) as results:
         for block, columns, counted in results:
             for total, cells, (found, firsts) in zip(tallies, columns, counted, strict=True):

@@ -1,5 +1,6 @@
 """What a CSV column's cells look like, which type that makes it, and reading the cells as that type."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpu_shuffle.sources.text.decoding import POOL
+
 TEXT = pa.large_string()
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan", "-nan", "NaT", "\\N")
 """Nulls in every column but one of text."""
@@ -17,7 +20,8 @@ _DATE = r"\d{4}-\d\d-\d\d"
 _TIME = _DATE + r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _EXPONENT = r"([eE][+-]?\d+)?"
 _SPACES = " '\u00a0\u202f\u2019"
-_CURRENCY = r"\s?[\p{Sc}%]\s?"
+_CURRENCY = " ?[$%\u00a2-\u00a5\u20a0-\u20bf] ?"
+_MINUS = "\u2212"
 _DIGITS = rf"(\d{{1,3}}([.,{_SPACES}]\d{{3}})+|\d+)([.,]\d+)?"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DAY = rf"\d\d?[/.-]\d\d?[/.-]\d{{4}}|\d\d?/\d\d?/\d\d|\d{{4}}[/.-]\d\d?[/.-]\d\d?|\d\d?[ -]{_MONTH}[ -]\d\d(\d\d)?"
@@ -38,7 +42,7 @@ _KINDS = {
     "zoned": _TIME + r"(Z|[+-]\d\d(:?\d\d)?)",
     "other date": rf"({_DAY})([ T]\d\d?:\d\d.{{0,16}})?",
     "grouped": rf"[+-]?{_DIGITS}",
-    "marked": rf"[(+\-\x{{2212}}]?({_CURRENCY})?[+\-\x{{2212}}]?{_DIGITS}({_CURRENCY})?[)-]?",
+    "marked": rf"[(+\-{_MINUS}]?({_CURRENCY})?[+\-{_MINUS}]?{_DIGITS}({_CURRENCY})?[)-]?",
 }
 _ANY_KIND = "|".join(_KINDS.values())
 _POINTS, _COMMAS = {"point", "point or thousands"}, {"comma", "comma or thousands"}
@@ -79,7 +83,7 @@ class Reader:
 
     def cleaned(self, cells: pa.Array) -> pa.Array:
         """Trimmed, with nulls, and with numbers as Arrow writes them if the decimal mark is known."""
-        cells = _nulled(pc.utf8_trim_whitespace(cells), MISSING + self.nulls)
+        cells = _nulled(pc.utf8_trim_whitespace(cells, memory_pool=POOL), MISSING + self.nulls)
         if self.decimal is None or pa.types.is_temporal(self.type):
             return cells
         group = f"[{',' if self.decimal == '.' else '.'}{_SPACES}]"
@@ -144,24 +148,26 @@ def tally_unknown(cells: pa.Array, reader: Reader) -> tuple[Tally, dict[str, int
     """Of a column whose type is to be found, and the row of the first cell of each kind."""
     rest, firsts = reader.cleaned(cells), {}
     tally = Tally(has_nulls=rest.null_count > 0, text_bytes=cells.nbytes)
-    rows, rest = np.flatnonzero(rest.is_valid()), rest.drop_null()
+    rows, rest = np.flatnonzero(rest.is_valid()), pc.drop_null(rest, memory_pool=POOL)
 
     def take(kind: str, chosen: pa.Array) -> pa.Array:
         nonlocal rows, rest
         taken, mask = rest, np.asarray(chosen)
         if mask.any():
             tally.counts[kind], firsts[kind] = int(mask.sum()), int(rows[mask.argmax()])
-            taken, rest = (rest, rest[:0]) if mask.all() else (rest.filter(chosen), rest.filter(pc.invert(chosen)))
+            taken, rest = (rest, rest[:0]) if mask.all() else (_only(rest, mask), _only(rest, ~mask))
             rows = rows[~mask]
         return taken if mask.any() else taken[:0]
 
     # Most columns are of one kind, which a few cells show. That spares a pass for each of the others.
-    if _matches(rest[:8], _ANY_KIND).false_count:
-        tally.words = take("word", pc.invert(_matches(rest, _ANY_KIND))).unique()[: _FEW_WORDS + 1].to_pylist()
-    for kind, pattern in _KINDS.items():
+    sample = rest[:8].to_pylist()
+    if not all(re.fullmatch(_ANY_KIND, cell, re.ASCII) for cell in sample):
+        tally.words = _few(take("word", pc.invert(_matches(rest, _ANY_KIND))))
+    likely = [kind for kind in (*_TIME_TYPES, "boolean") if sample and re.fullmatch(_KINDS[kind], sample[0])]
+    for kind in dict.fromkeys([*likely, *_KINDS]):
         if not len(rest):
             break
-        taken = take(kind, _matches(rest, pattern))
+        taken = take(kind, _matches(rest, _KINDS[kind]))
         if len(taken) and (kind in _TIMES or kind in ("integer", "long")):
             exact = Reader(_TIME_TYPES.get(kind, pa.int64()))
             try:
@@ -170,7 +176,7 @@ def tally_unknown(cells: pa.Array, reader: Reader) -> tuple[Tally, dict[str, int
                 bad, value = "bad date" if kind in _TIMES else "huge", taken[exact.first_unreadable(taken)]
                 tally.counts[bad], firsts[bad] = 1, pc.index(reader.cleaned(cells), value).as_py()
     if len(rest):
-        tally.words = take("word", rest.is_valid()).unique()[: _FEW_WORDS + 1].to_pylist()
+        tally.words = _few(take("word", rest.is_valid()))
     return tally, firsts
 
 
@@ -267,13 +273,23 @@ def _arrow_type(given: Any) -> pa.DataType | None:
             return None
 
 
+def _few(words: pa.Array) -> list[str]:
+    """Their beginnings are enough to tell them apart, and whole texts are not to be kept."""
+    distinct = pc.unique(words[:64] if len(words[:64].unique()) > _FEW_WORDS else words, memory_pool=POOL)
+    return [f"{word[:40]}:{len(word)}" for word in distinct[: _FEW_WORDS + 1].to_pylist()]
+
+
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^({pattern})$")
 
 
 def _nulled(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array:
     missing = pc.is_in(cells, pa.array(nulls, TEXT))
-    return pc.if_else(missing, pa.scalar(None, TEXT), cells) if missing.true_count else cells
+    return pc.if_else(missing, pa.scalar(None, TEXT), cells, memory_pool=POOL) if missing.true_count else cells
+
+
+def _only(cells: pa.Array, mask: Any) -> pa.Array:
+    return pc.filter(cells, mask, memory_pool=POOL)
 
 
 def _longest(cells: pa.Array) -> int:
