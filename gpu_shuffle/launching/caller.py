@@ -51,11 +51,11 @@ def seat_workers(workers: Sequence[str], enlisted: Sequence[Enlisted]) -> list[S
 
 
 def _run(link: Link, name: str, program: bytes, workers: Sequence[str]) -> list[Any]:
-    enlisting = {Task(unique_key("enlist"), rank.enlist, name, worker == workers[0]): worker for worker in workers}
+    enlisting = [(Task(unique_key("enlist"), rank.enlist, name, worker == workers[0]), worker) for worker in workers]
     seats = seat_workers(workers, link.run(enlisting, _NEVER))
     with releasing([link.ship(name, program)]):
         running = [Task(unique_key("rank"), rank.run, name, seat, TaskRef(name)) for seat in seats]
-        return link.run(dict(zip(running, workers, strict=True)), _NEVER)
+        return link.run(list(zip(running, workers, strict=True)), _NEVER)
 
 
 def _check_ranks_alive(link: Link, workers: Sequence[str], error: Exception) -> None:

@@ -26,6 +26,8 @@ from gpu_shuffle.common.threads import Stop
 
 Remote: TypeAlias = Any
 """A `distributed.Future`."""
+Pinned: TypeAlias = tuple[Task, str]
+"""A task and its worker."""
 
 _STOP_CHECK_SECONDS = 0.1
 _ROLL_CALL_SECONDS = 1.0
@@ -127,12 +129,12 @@ class Link:
                 )
             stop.wait(_ROLL_CALL_SECONDS / 4)
 
-    def submit(self, tasks: Mapping[Task, str]) -> list[Remote]:
+    def submit(self, tasks: Sequence[Pinned]) -> list[Remote]:
         """Start each task on its worker, in one message. Tasks whose keys exist already are shared."""
         self._check_connected()
-        pins = {task.key: worker for task, worker in tasks.items()}
+        pins = {task.key: worker for task, worker in tasks}
         with dask.annotate(workers=pins.__getitem__):
-            return list(self.client.get({task.key: task for task in tasks}, list(pins), sync=False))
+            return list(self.client.get({task.key: task for task, _ in tasks}, list(pins), sync=False))
 
     def ship(self, key: str, data: bytes) -> Remote:
         """Leave `data` with the scheduler, once for all tasks, so that it outlives any worker."""
@@ -153,11 +155,12 @@ class Link:
         operation = send if worker == self.own_worker else partial(contextvars.Context().run, send)
         return list(self.call(operation, [worker], stop).values())
 
-    def run(self, tasks: Mapping[Task, str], stop: Stop) -> list[Any]:
+    def run(self, tasks: Sequence[Pinned], stop: Stop) -> list[Any]:
         """The tasks' results, straight from their workers. The first error among them is raised as it is."""
+        workers = {worker for _, worker in tasks}
         with releasing(self.submit(tasks)) as remotes:
             try:
-                return list(self.call(lambda: self.client.gather(remotes, direct=True), set(tasks.values()), stop))
+                return list(self.call(lambda: self.client.gather(remotes, direct=True), workers, stop))
             except LostError as lost:
                 if lost.__cause__ is None or not any(remote.status == "error" for remote in remotes):
                     raise

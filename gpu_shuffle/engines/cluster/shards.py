@@ -16,7 +16,7 @@ from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Job
 from gpu_shuffle.engines.cluster import tasks
-from gpu_shuffle.engines.cluster.link import Link, LostError, Remote, neighbours, pickled, releasing, unique_key
+from gpu_shuffle.engines.cluster.link import Link, LostError, Pinned, Remote, neighbours, pickled, releasing, unique_key
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Shard(NamedTuple):
     parts: Remote
     """What it is made from, held until it is loaded."""
 
-    def task(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Task:
-        return Task(unique_key(kind), function, TaskRef(self.rows.key), *arguments)
+    def task(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Pinned:
+        return Task(unique_key(kind), function, TaskRef(self.rows.key), *arguments), self.worker
 
     def release(self) -> None:
         self.rows.release()
@@ -80,8 +80,7 @@ class Shards:
 
     def lengths(self, index: int) -> NDArray[np.int64]:
         def measure(shards: Sequence[Shard]) -> list[NDArray[np.int64]]:
-            work = {shard.task("lengths", tasks.lengths, index): shard.worker for shard in shards}
-            return self._link.run(work, self._stop)
+            return self._link.run([shard.task("lengths", tasks.lengths, index) for shard in shards], self._stop)
 
         return np.concatenate(self._recovering(measure, self._stop))
 
@@ -94,10 +93,10 @@ class Shards:
             # They go to one worker in one message, and Dask takes them on from there.
             relay = self._link.own_worker or asked[rank % len(asked)][0].worker
             with releasing(self._link.scatter(numbers, relay, stop)):
-                work = {
-                    shard.task("take", tasks.take, TaskRef(key), receiver): shard.worker
+                work = [
+                    shard.task("take", tasks.take, TaskRef(key), receiver)
                     for (shard, _), key in zip(asked, numbers, strict=True)
-                }
+                ]
                 return self._link.run(work, stop)
 
         return self._recovering(fetch, stop)
@@ -131,7 +130,7 @@ class Shards:
         link, placed = self._link, self._placed
         live = link.await_workers(self._stop, self.num_workers, _REPLACEMENT_SECONDS)
         for number, shard in list(placed.items()):
-            if shard.worker not in live or shard.rows.cancelled():
+            if shard.worker not in live or shard.rows.status in ("cancelled", "error"):
                 placed.pop(number).release()
         held = Counter(shard.worker for shard in placed.values())
         with releasing([link.ship(f"gpu_shuffle_recipe-{self._recipe_name}", self._recipe)]) as (recipe,):
@@ -140,8 +139,7 @@ class Shards:
                 held[worker] += 1
                 placed[number] = self._place(number, worker, recipe, len(neighbours(worker, live)))
         shards = [placed[number] for number in sorted(placed)]
-        work = {shard.task("summary", tasks.summarize): shard.worker for shard in shards}
-        self._summaries = link.run(work, self._stop)
+        self._summaries = link.run([shard.task("summary", tasks.summarize) for shard in shards], self._stop)
         for shard in shards:
             shard.parts.release()
         return shards
@@ -154,5 +152,5 @@ class Shards:
         name = digest(rows, self._recipe_name, self._for_gpu, worker)
         (parts,) = self._link.scatter({f"{tasks.parts_prefix(name)}{uuid.uuid4().hex}": data}, worker, self._stop)
         arguments = name, TaskRef(recipe.key), scan.description, self._for_gpu, workers_on_host
-        (shard,) = self._link.submit({Task(f"gpu_shuffle_shard-{name}", tasks.load, *arguments): worker})
+        (shard,) = self._link.submit([(Task(f"gpu_shuffle_shard-{name}", tasks.load, *arguments), worker)])
         return Shard(worker, shard, parts)

@@ -3,7 +3,6 @@
 import pickle
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +18,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array, Lists
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Job
+from gpu_shuffle.engines.cluster.link import LostError
 from gpu_shuffle.engines.loading import Loading
 from gpu_shuffle.sources.scan import Scan
 
@@ -105,7 +105,7 @@ def _pickled_parts(name: str) -> bytes:
     for key in list(worker.state.tasks):
         if isinstance(key, str) and key.startswith(parts_prefix(name)) and (data := worker.data.get(key)):
             return bytes(data)
-    raise CancelledError("Every loader that asked for these rows was closed.")
+    raise LostError("the loader that first asked for a shard was closed")
 
 
 def _opened(shard: Parcel) -> tuple[Backend, Block]:

@@ -1,0 +1,72 @@
+"""Loaders of every source, column kind and order, to compare between engines. Workers import this too."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+import gpu_shuffle as gs
+from tests.support import data
+
+ROWS = 1003
+
+
+def write_sources(folder):
+    table = data.mixed_table(ROWS)
+    table = table.append_column("weight", pa.array(np.arange(ROWS) % 7 + 0.5))
+    data.write(folder / "parquet", table, files=3, row_group_size=100)
+    # Without statistics each shard packs by its own ranges.
+    data.write(folder / "bare", table, files=3, row_group_size=100, write_statistics=False)
+    for i in range(3):
+        pyarrow.csv.write_csv(table.select(["key", "small", "word"])[i * 400 :][:400], folder / f"{i}.csv")
+        (folder / f"{i}.txt").write_text("".join(f"line {i} {'é' * (n % 9)}\n" for n in range(90)), "utf-8")
+    return folder
+
+
+def every_third_twice(rows, epoch, rng):
+    return rng.permutation(np.repeat(np.arange(epoch, len(rows), 3), 2))
+
+
+def cases(folder):
+    """By name, a source and the loader's other arguments."""
+    parquet, mixed = folder / "parquet", {"columns": data.mixed_columns()}
+    lines = gs.Text(folder / "*.txt")
+    ids = {"ids": gs.Padded("text", tokenizer=lambda text: list(text.encode()))}
+    orders = {
+        "shuffle": gs.Shuffle(),
+        "sequential": gs.Sequential(),
+        "stratified": gs.Stratified("small"),
+        "weighted": gs.Weighted("weight", num_samples=1500),
+        "by length": gs.ByLength("padded", pool=3),
+        "by tokens": gs.ByLength("ragged", max_tokens=90),
+        "lanes": gs.Lanes(),
+        "custom": gs.Custom(every_third_twice),
+    }
+    return {
+        **{name: (parquet, {**mixed, "order": order}) for name, order in orders.items()},
+        "drop last": (parquet, {**mixed, "drop_last": True, "seed": 7}),
+        "no statistics": (folder / "bare", mixed),
+        "no statistics, sequential": (folder / "bare", {**mixed, "order": gs.Sequential()}),
+        "filter": (gs.Parquet(parquet, filters=[("small", ">", 0)]), mixed),
+        "split": (gs.split(parquet, [0.7, 0.3])[1], mixed),
+        "table": (data.mixed_table(ROWS), mixed),
+        "csv": (gs.Csv(folder / "*.csv"), {}),
+        "text": (lines, {"columns": {"text": "text", **ids}}),
+        "windows": (gs.Windows(parquet, "tokens", 8, separator=0), {}),
+    }
+
+
+def epochs(source, engine, count=3, **options):
+    options = {"device": "cpu"} | options
+    with gs.Loader(source, 32, engine=engine, **options) as loader:
+        return [data.exact(list(loader)) for _ in range(count)]
+
+
+def differing(folder, client=None, **options):
+    """The cases in which this rank's batches are not those of `Resident` on the CPU."""
+    engine = gs.Cluster(client, num_reducers=3)
+    return [
+        name
+        for name, (source, own) in cases(folder).items()
+        if epochs(source, engine, **own, **options)
+        != epochs(source, gs.Resident(), **own, **options | {"device": "cpu"})
+    ]

@@ -1,0 +1,73 @@
+"""The tasks' CUDA side, with a simulated GPU in each worker process."""
+
+import warnings
+from contextlib import nullcontext
+
+import pytest
+
+import gpu_shuffle as gs
+from gpu_shuffle.engines.cluster import link, session, tasks
+from tests import simulation
+from tests.cluster import cases, support
+from tests.support import data
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def _simulating():
+    with support.local_cluster(2) as client:
+        # As tasks, since this takes too long for a worker's event loop.
+        client.gather([client.submit(simulation.install, workers=[w], pure=False) for w in client.nthreads()])
+        yield client
+
+
+@pytest.fixture
+def gpu_client(_simulating):
+    yield _simulating
+    _simulating.run(raise_faults)
+    support.wait_until_empty(_simulating)
+
+
+def raise_faults():
+    simulation.machine.raise_faults()
+
+
+def shard_types(dask_worker):
+    return [type(value[0]).__module__ for key, value in dask_worker.data.items() if key.startswith("gpu_shuffle_shard")]
+
+
+def differing_on_the_gpu(folder):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        differing = cases.differing(folder, device="cuda")
+    return differing, sum("do not use UCX" in str(warning.message) for warning in caught)
+
+
+def test_ranks_on_gpu_workers_equal_resident_and_are_warned_of_tcp_once(gpu_client, tmp_path):
+    assert gs.launch(gpu_client, differing_on_the_gpu, cases.write_sources(tmp_path)) == [([], 1)] * 2
+
+
+@pytest.mark.parametrize("over_ucx", [False, True])
+def test_an_outside_gpu_gets_device_arrays_only_where_the_transport_carries_them(
+    gpu_client, machine, monkeypatch, tmp_path, over_ucx
+):
+    source, columns = data.write(tmp_path, data.mixed_table(500), files=4), data.mixed_columns()
+    expected, arrived, unwrap = cases.epochs(source, gs.Resident(), 1, columns=columns), set(), tasks.unwrap
+    monkeypatch.setattr(link.Link, "carries_device_memory", over_ucx)
+    monkeypatch.setattr(session, "_warned_of_tcp", set())
+    monkeypatch.setattr(tasks, "unwrap", lambda parcel, backend: arrived.add(parcel[-1]) or unwrap(parcel, backend))
+    with (
+        gs.Loader(source, 32, columns=columns, engine=gs.Cluster(gpu_client, num_reducers=3), device="cuda") as loader,
+        nullcontext() if over_ucx else pytest.warns(UserWarning, match="do not use UCX"),
+    ):
+        assert [data.exact(list(loader))] == expected
+        assert list(gpu_client.run(shard_types).values()) == [["tests.simulation.arrays"]] * 2
+    assert arrived == {"cuda:0" if over_ucx else "cpu"}
+
+
+def test_cpu_workers_feed_a_gpu(client, machine, tmp_path):
+    source, columns = data.write(tmp_path, data.mixed_table(500), files=4), data.mixed_columns()
+    found = cases.epochs(source, gs.Cluster(client, num_reducers=3), columns=columns, device="cuda")
+    assert found == cases.epochs(source, gs.Resident(), columns=columns)
+    assert machine.counts["bytes_to_device"] > 0
