@@ -1,5 +1,6 @@
 """The loader."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -108,8 +109,7 @@ class Loader(TorchStream):
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         dealing = Dealing(batch_size, Shuffle() if order is None else order, seed, drop_last, rank, world_size)
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a function of (batch, info), got {transform!r}.")
+        _check_transform(transform)
         self._user_transform = transform
         chosen, cache = Device.choose(device), _cache_folder(cache_dir)
         scan = open_source(source, cache)
@@ -124,11 +124,22 @@ class Loader(TorchStream):
         return lambda batch, step: transform(batch, BatchInfo(epoch, first_step + step, steps, rank, seed, device))
 
 
+def _check_transform(transform: Any) -> None:
+    if transform is None:
+        return
+    try:
+        inspect.signature(transform).bind("batch", "info")
+    except TypeError:
+        raise TypeError(f"transform must be a function of (batch, info), got {transform!r}.") from None
+    except ValueError:
+        pass  # A built-in may have no signature to check.
+
+
 def _cache_folder(cache_dir: object) -> Path | None:
     if cache_dir is None:
         return None
     if not isinstance(cache_dir, str | os.PathLike) or "://" in str(cache_dir):
-        raise TypeError("cache_dir must be the path of a local folder.")
+        raise TypeError("cache_dir must be the path of a local folder, not a URL or another object.")
     folder = Path(cache_dir).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

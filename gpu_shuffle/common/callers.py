@@ -26,9 +26,12 @@ def frames() -> Iterator[FrameType]:
 
 def warn(message: str) -> None:
     """A `UserWarning` at the nearest line outside this package."""
-    files = [frame.f_code.co_filename for frame in frames()]
-    outside = (level for level, file in enumerate(files, 1) if not any(part in file for part in _NOT_THE_USER))
-    warnings.warn(message, stacklevel=next(outside, 2))
+    level = 1
+    for frame in frames():
+        if not any(part in frame.f_code.co_filename for part in _NOT_THE_USER):
+            break
+        level += 1
+    warnings.warn(message, stacklevel=level)
 
 
 def call_site() -> str:

@@ -43,7 +43,7 @@ class Guards:
     def begin(self, route: Route, *, epoch_chosen: bool) -> None:
         self._check_other_ranks(route)
         self._shuffle = None
-        if route.epoch == 0 and not epoch_chosen and getattr(self._dealing.order, "repeats_are_a_fault", False):
+        if route.epoch == 0 and not epoch_chosen and self._dealing.order.reshuffles:
             self._check_earlier_loaders(route)
 
     def finish(self) -> None:
