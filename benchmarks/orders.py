@@ -6,6 +6,7 @@ padding   The share of cells that are padding. It does not depend on the machine
 """
 
 import argparse
+import gc
 import re
 import statistics
 import time
@@ -39,6 +40,7 @@ def lists_of(lengths, rng):
 
 
 def timed(clock, function, *arguments):
+    gc.collect()  # So that no run pays for the objects of the one before.
     began = clock()
     result = function(*arguments)
     return clock() - began, result

@@ -1,5 +1,7 @@
 """An order that the user computes."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -58,8 +60,11 @@ class Custom(Order):
     columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not callable(self.fn):
-            raise TypeError(f"Custom takes a function of (data, epoch, rng), got {self.fn!r}.")
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature to check.
+                inspect.signature(self.fn).bind("data", "epoch", "rng")
+        except TypeError:
+            raise TypeError(f"Custom takes a function of (data, epoch, rng), got {self.fn!r}.") from None
         given: object = self.columns
         names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         self.columns = tuple(checks.column_name("Each of Custom's columns", name) for name in names)
