@@ -52,9 +52,13 @@ def to_arrow(vector: Vector, type: pa.DataType) -> pa.Array:
         return pa.Array.from_buffers(type, vector.size, [valid], children=fields)
     if arrow_types.is_list(type):
         items = to_arrow(vector.children[0], type.value_type)
-        buffers = [valid, pa.py_buffer(vector.offsets)]
-        lists = pa.Array.from_buffers(pa.large_list(items.type), vector.size, buffers, children=[items])
-        return lists.cast(type)
+        if pa.types.is_large_list(type):
+            return pa.Array.from_buffers(type, vector.size, [valid, pa.py_buffer(vector.offsets)], children=[items])
+        if vector.valid is not None and not vector.valid.all():
+            # A null list of fixed size has items too. Arrow's own cast reads out of bounds to make them.
+            present = np.repeat(vector.valid, type.list_size)
+            items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+        return pa.Array.from_buffers(type, vector.size, [valid], children=[items])
     if arrow_types.is_text(type):
         buffers = [valid, pa.py_buffer(vector.offsets), pa.py_buffer(vector.children[0].values)]
         return pa.Array.from_buffers(type, vector.size, buffers)

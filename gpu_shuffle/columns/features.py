@@ -76,13 +76,15 @@ class Item:
         lengths, items = offsets[1:] - offsets[:-1], lists.children[0]
         wrong = lengths != length if lists.valid is None else (lengths != length) & lists.valid
         if wrong.any():
-            raise unequal_lists(self.input.column, context.where, length, int(lengths[wrong][0]))
+            raise unequal_lists(self.input.column, context.where, (length, int(lengths[wrong][0])), len(self.shape) > 1)
         if lists.valid is None or length == 0:
             return items
         valid = (lists.valid.reshape(-1, 1) & xp.ones((1, length), np.bool_)).reshape(-1)
         if items.size == 0:
             return _nulls_like(context.backend, items, valid)
-        spread = take_vector(context.backend, items, xp.maximum(xp.cumsum(valid), 1) - 1)
+        # A null list borrows a neighbour's items, so at the next level a null list need not be empty.
+        places = (offsets[:-1].reshape(-1, 1) + xp.arange(length, dtype=np.int64)).reshape(-1)
+        spread = take_vector(context.backend, items, xp.minimum(places, items.size - 1))
         valid = valid if spread.valid is None else valid & spread.valid
         return Vector(spread.size, valid, spread.values, spread.offsets, spread.children)
 
@@ -143,10 +145,11 @@ class ListFeature(Feature):
         return [], [Lists(self.item.encode(context, items), offsets)]
 
 
-def unequal_lists(column: str, where: str, one: int, other: int) -> ValueError:
+def unequal_lists(column: str, where: str, lengths: tuple[int, int], nested: bool) -> ValueError:
+    remedy = "Write it as plain lists" if nested else f"Load it with Ragged({column!r}) or Padded({column!r})"
     return ValueError(
-        f"Column {column!r} has lists of different lengths ({one} and {other}) in {where}, so it is no "
-        f"matrix. Load it with Ragged({column!r}) or Padded({column!r}), or leave it out with columns=."
+        f"Column {column!r} has lists of different lengths ({lengths[0]} and {lengths[1]}) in {where}, so it is "
+        f"no matrix. {remedy}, or leave it out with columns=."
     )
 
 

@@ -1,6 +1,5 @@
 """The length of a column's equal-length lists, which Parquet's types do not record."""
 
-import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.columns.features import unequal_lists
@@ -28,8 +27,8 @@ def list_lengths(input: Input, type: pa.DataType, scan: Scan) -> tuple[int, ...]
             if found is not None:
                 return found
     raise ValueError(
-        f"Column {input.column!r} has only null lists, so its width is unknown. Load it with Ragged, or "
-        "leave it out with columns=."
+        f"Column {input.column!r} has only null lists, so its width is unknown. Write it as fixed-size "
+        "lists, load it with Ragged, or leave it out with columns=."
     )
 
 
@@ -62,12 +61,14 @@ def _from_rows(input: Input, array: pa.Array, where: str) -> tuple[int, ...] | N
     array = array.drop_null()
     if isinstance(input.step, SparkVectorsToLists):
         array = input.apply(array[:1], where)
+    nested = arrow_types.is_list(arrow_types.item_type(array.type))
     while arrow_types.is_list(array.type):
-        found = np.asarray(array.value_lengths().drop_null().unique())
+        fixed = pa.types.is_fixed_size_list(array.type)
+        found = [array.type.list_size] if fixed else array.value_lengths().drop_null().unique().to_pylist()
         if len(found) > 1:
-            raise unequal_lists(input.column, where, *found[:2])
-        if not len(found) and 0 not in lengths:
+            raise unequal_lists(input.column, where, (found[0], found[1]), nested)
+        if not found and 0 not in lengths:
             return None
-        lengths.append(int(found[0]) if len(found) else 0)
+        lengths.append(found[0] if found else 0)
         array = array.flatten()
     return tuple(lengths)

@@ -1,7 +1,10 @@
 """Row filters in pyarrow's list form, settled when the source opens so that its length is exact."""
 
+import math
+import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -38,9 +41,9 @@ class Filters:
     def apply(self, scan: Scan) -> Scan:
         """`scan` must be of whole row groups."""
         types = {c.column: scan.type_of(c.column) for conditions in self._alternatives for c in conditions}
+        alternatives = [[_typed(c, types[c.column]) for c in conditions] for conditions in self._alternatives]
         try:
-            pa.schema(types).empty_table().filter(pq.filters_to_expression(self._alternatives))
-            parts = [part for part in self._kept(scan, types) if part.num_rows]
+            parts = _Search(scan, types, alternatives).parts()
         except (pa.ArrowException, TypeError, OverflowError) as error:
             shown = ", ".join(f"{name} is {type}" for name, type in types.items())
             raise ValueError(
@@ -56,36 +59,54 @@ class Filters:
             filtered=True,
         )
 
-    def _kept(self, scan: Scan, types: Types) -> list[Part]:
-        """Statistics are believed only if they hold in every row group read, and one is read from each writer."""
-        groups = [cast(RowGroup, part.segment) for part in scan.parts]
-        claims = {name: [part.statistics(name) for part in scan.parts] for name in types}
+
+class _Search:
+    """Statistics are believed only if they hold in every row group read, and one is read from each writer."""
+
+    def __init__(self, scan: Scan, types: Types, alternatives: list[list[Condition]]) -> None:
+        self._parts, self._types, self._alternatives = scan.parts, types, alternatives
+        self._expression = pq.filters_to_expression(alternatives)
+        pa.schema(types).empty_table().filter(self._expression)  # It must make sense even if no row is read.
+
+    def parts(self) -> list[Part]:
+        groups, types = [cast(RowGroup, part.segment) for part in self._parts], self._types
+        claims = {name: [part.statistics(name) for part in self._parts] for name in types}
         candidates = self._possible(lambda c: pruning.by_folders(groups, c))
         likely = self._possible(
             lambda c: pruning.by_folders(groups, c) & pruning.by_statistics(claims[c.column], c, types[c.column])
         )
         witnesses = {groups[index].parent.metadata.created_by: index for index in [*candidates, *likely]}
-        found = self._read(scan, types, {*likely, *witnesses.values()})
+        found = self._read({*likely, *witnesses.values()})
         if not all(filtered.statistics_hold for filtered in found.values()):
-            found |= self._read(scan, types, set(candidates) - found.keys())
-        return [found[index].part for index in sorted(found)]
+            found |= self._read(set(candidates) - found.keys())
+        return [found[index].part for index in sorted(found) if found[index].part.num_rows]
 
     def _possible(self, may_meet: Callable[[Condition], Mask]) -> list[int]:
         masks = [np.all([may_meet(c) for c in conditions], axis=0) for conditions in self._alternatives]
         return [int(index) for index in np.flatnonzero(np.any(masks, axis=0))]
 
-    def _read(self, scan: Scan, types: Types, indices: Iterable[int]) -> dict[int, _Filtered]:
-        expression, threads, ordered = pq.filters_to_expression(self._alternatives), host.cores(), sorted(indices)
-
-        def apply(index: int) -> _Filtered:
-            part, kept, hold = scan.parts[index], [], True
-            for piece in part.read(types):
-                kept.append(pruning.meeting(pa.table(piece), expression))
-                hold = hold and not any(pruning.contradicts(piece[name], part.statistics(name)) for name in types)
-            return _Filtered(part.keep(np.concatenate(kept)), hold)
-
-        filtered = ordered_map(apply, ordered, threads=threads, ahead=threads, name="filter")
+    def _read(self, indices: set[int]) -> dict[int, _Filtered]:
+        threads, ordered = host.cores(), sorted(indices)
+        filtered = ordered_map(self._filter, ordered, threads=threads, ahead=threads, name="filter")
         return dict(zip(ordered, filtered, strict=True))
+
+    def _filter(self, index: int) -> _Filtered:
+        part, kept, hold = self._parts[index], [], True
+        for piece in part.read(self._types):
+            kept.append(pruning.meeting(pa.table(piece), self._expression))
+            hold = hold and not any(pruning.contradicts(piece[name], part.statistics(name)) for name in piece)
+        return _Filtered(part.keep(np.concatenate(kept)), hold)
+
+
+def _typed(condition: Condition, type: pa.DataType) -> Condition:
+    """Arrow cannot compare every decimal type with an int, and would compare it with a float inexactly."""
+
+    def exact(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(exact, value))
+        return Decimal(str(value)) if isinstance(value, numbers.Real) and math.isfinite(value) else value
+
+    return condition._replace(value=exact(condition.value)) if pa.types.is_decimal(type) else condition
 
 
 def _is_condition(item: Any) -> bool:

@@ -21,6 +21,8 @@ class StoredColumn(NamedTuple):
     """The numbers of its physical columns."""
     item_type: pa.DataType
     """The plain type of the first of those."""
+    is_int96: bool
+    is_nested: bool
 
 
 class StoredSchema:
@@ -35,10 +37,19 @@ class StoredSchema:
     def column(self, name: str) -> StoredColumn | None:
         """None if the files do not store it."""
         if name not in self._columns:
-            path, type = schemas.field_path(self.schema, name), schemas.resolve(self.schema, name, "A file")
-            item_type = None if type is None else next(arrow_types.leaves(arrow_types.plain(type)), pa.null())
-            self._columns[name] = None if type is None else StoredColumn(path, self._leaves[tuple(path)], item_type)
+            self._columns[name] = self._find(name)
         return self._columns[name]
+
+    def _find(self, name: str) -> StoredColumn | None:
+        type = schemas.resolve(self.schema, name, "A file")
+        if type is None:
+            return None
+        path = schemas.field_path(self.schema, name)
+        leaves = self._leaves.get(tuple(path), [])
+        item_type = next(arrow_types.leaves(arrow_types.plain(type)), pa.null())
+        is_nested = pa.types.is_nested(getattr(type, "storage_type", type))
+        is_int96 = pa.types.is_timestamp(type) and self.physical_types[leaves[0]] == "INT96"
+        return StoredColumn(path, leaves, item_type, is_int96, is_nested)
 
 
 class StoredSchemas:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpu_shuffle.sources import footers, schemas
+from gpu_shuffle.sources import footers, int96, schemas
 from gpu_shuffle.sources.files import File, Span
 from gpu_shuffle.sources.frames import named_ranges
 from gpu_shuffle.sources.leaves import StoredSchemas
@@ -97,9 +97,12 @@ class RowGroup(Segment):
 
     def decoded_bytes(self, name: str) -> int:
         """Every read is sized by this, so it is also where an impossible claim is refused."""
-        total = 0
+        column, total = self.parent.stored.column(name), 0
         for chunk in self._chunks(name):
             footers.chunk_span(self.parent.file, chunk, self.num_rows)
+            if column and not column.is_nested and chunk.num_values != self.num_rows:  # pyarrow would drop the rest.
+                claim = f"column {name!r} claims {chunk.num_values:,} values for {self.num_rows:,} rows"
+                raise footers.damaged(self.parent.file, claim)
             item_bytes = _ITEM_BYTES.get(chunk.physical_type) or 8 + _string_bytes(chunk)
             total += max(chunk.num_values * item_bytes, chunk.total_uncompressed_size)
         return total or 8 * self.num_rows
@@ -151,6 +154,7 @@ class RowGroup(Segment):
             return
         columns = {name: column for name in names if (column := self.parent.stored.column(name))}
         paths = {name: column.path for name, column in columns.items()}
+        in_int96 = [name for name, column in columns.items() if column.is_int96]
         leaves = sorted({leaf for column in columns.values() for leaf in column.leaves})
         # Buffered and not read ahead, so that memory does not grow with the row group.
         options = {"pre_buffer": False, "buffer_size": _READ_BUFFER, "page_checksum_verification": True}
@@ -158,7 +162,8 @@ class RowGroup(Segment):
             try:
                 reader = footers.open_reader(stream, metadata=self.parent.metadata, **options)
                 for batch in reader.iter_batches(min(max_rows, self.num_rows), [self.index], leaves, use_threads=False):
-                    yield batch.num_rows, schemas.pick(batch, paths)
+                    piece = schemas.pick(batch, paths)
+                    yield batch.num_rows, piece | {name: int96.repaired(piece[name]) for name in in_int96}
             except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                 if getattr(error, "errno", None):
                     raise
