@@ -17,7 +17,7 @@ test-slow: .venv/.dev
 # The real RAPIDS packages (4.5 GB) over the simulated device. Every line of backends/cuda must run.
 RAPIDS_TESTS := tests/simulation tests/cuda tests/behaviour $(wildcard tests/cluster/test_rapids.py)
 test-rapids: .venv-rapids/.ready
-	$(RAPIDS)/mypy --cache-dir .mypy_cache/rapids gpu_shuffle/backends/cuda
+	$(RAPIDS)/mypy --cache-dir .mypy_cache/rapids --follow-imports silent gpu_shuffle/backends/cuda
 	$(RAPIDS)/python -m pytest -q -n 2 -m "not slow" $(RAPIDS_TESTS) \
 		--cov gpu_shuffle/backends/cuda --cov-report term-missing --cov-fail-under 100
 

@@ -91,13 +91,13 @@ def main():
         return 1
 
     # Short steps go first, in case time on the machine is limited.
-    small = ["--rows", "4000", "--repeats", "1"] if rehearse else []
+    small = ["--rows", "4000"] if rehearse else []
     report.step("Speed", module("benchmarks.gpu", *small, simulated=rehearse))
     report.step("Tests on the GPU", pytest(*args.tests), missing("pytest"))
     no_cluster = "it needs a real GPU" if rehearse else missing("pytest", "dask_cuda")
     report.step("A dask-cuda cluster", pytest(CLUSTER_TESTS), no_cluster)
     no_compiler = None if shutil.which(os.environ.get("CXX", "g++")) else "g++ not installed"
-    report.step("Counts", ["-m", "benchmarks.gpu_counts"], no_compiler)
+    report.step("Counts", ["-m", "benchmarks.gpu_counts", *small], no_compiler)
 
     report.write("\n== Summary")
     for title, outcome in report.outcomes.items():

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +18,7 @@ from tests.support import data
 
 @pytest.fixture
 def packages(monkeypatch):
-    """Name to version, or to the error of importing it. Others are as they are. It needs no `machine` fixture."""
+    """Name to version, or to the error of importing it. Others are as they are."""
     with simulation.installed(), monkeypatch.context() as patch:
         replaced, load = {}, libraries.load
 
@@ -76,7 +75,7 @@ def test_cuda_never_falls_back_and_the_default_warns_once(packages, gpu_file, mo
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         assert Device.choose(None, needs_cudf=True).reason == "no GPU was found"
-    with warnings.catch_warnings(), pytest.warns(UserWarning, match=f"has a GPU, but {cause}") as caught:
+    with pytest.warns(UserWarning, match=f"has a GPU, but {cause}") as caught:
         assert [Device.choose(None, needs_cudf=True).name for _ in range(2)] == ["cpu"] * 2
     assert len(caught) == 1
 
@@ -140,6 +139,17 @@ def test_all_threads_work_on_the_ranks_gpu_and_touch_no_other(
         assert loader.device == torch.device("cuda", expected)
     assert machine.contexts == {expected, selected} - {None}
     assert libraries.selected_gpu() == selected
+
+
+def test_the_last_gpu_can_be_asked_for_while_the_first_is_current(tmp_path, gpu, engine):
+    simulation.machine.gpus = 2
+    last = torch.device("cuda", libraries.gpu_count() - 1)
+    torch.cuda.set_device(0)
+    with gs.Loader(data.keys(tmp_path, 60, files=3), 8, device=last, engine=engine) as loader:
+        keys = torch.cat([batch["key"] for batch in loader])
+    simulated = libraries.version_of("cupy").endswith("simulated")
+    assert keys.device == (torch.device("cpu") if simulated else last)
+    assert (sorted(keys.tolist()), libraries.selected_gpu()) == (list(range(60)), 0)
 
 
 def test_more_ranks_than_gpus(machine, monkeypatch):

@@ -161,8 +161,6 @@ def test_layout_tables_are_kept_but_not_without_bound(machine):
 
 
 def test_closing_frees_all_but_the_batches_that_are_held(tmp_path, machine, engine):
-    gc.collect()
-    before = machine.used_bytes(0)
     source = data.write(tmp_path, data.mixed_table(200))
     with gs.Loader(source, 50, columns=data.mixed_columns(), device="cuda", engine=engine) as loader:
         batch = next(iter(loader))
@@ -170,12 +168,12 @@ def test_closing_frees_all_but_the_batches_that_are_held(tmp_path, machine, engi
     assert data.exact(batch) == expected
     del batch
     gc.collect()
-    assert machine.used_bytes(0) == before
+    assert machine.used_bytes(0) == 0
 
 
 def test_running_out_of_memory_says_what_was_needed_and_what_helps(tmp_path, machine):
     source = data.write(tmp_path, {"x": np.random.default_rng(0).random(250_000)})
-    machine.memory = machine.used_bytes(0) + 10**6
+    machine.memory = 10**6
     message = r"cuda:0 is out of memory: the loader needed 2 MB more.* 1 MB of .* is free.*Buckets\(memory_limit="
     with (
         gs.Loader(source, 10, device="cuda", engine=gs.Resident()) as loader,

@@ -9,16 +9,18 @@ Tensors that come out of it are CPU tensors over its memory. It says nothing abo
 """
 
 import importlib.util
+import shutil
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from gpu_shuffle.backends.cuda import jit, libraries, streams
-from tests.simulation import cupy
+from tests.simulation import cupy, kernels
 from tests.simulation.machine import DeviceFault, machine
 
-__all__ = ["HAS_RAPIDS", "DeviceFault", "forget_device", "install", "installed", "machine"]
+__all__ = ["HAS_COMPILER", "HAS_RAPIDS", "DeviceFault", "forget_device", "install", "installed", "machine"]
 
+HAS_COMPILER = shutil.which(kernels.COMPILER) is not None
 HAS_RAPIDS = importlib.util.find_spec("cudf") is not None
 _for_good = ExitStack()
 

@@ -1,15 +1,12 @@
 """The part of CuPy that the simulation offers. test_rapids.py checks each name against the real one."""
 
 import ctypes
-import weakref
 from collections import defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from tests.simulation import arrays, kernels
 from tests.simulation.machine import Arena, machine
-
-_pools = weakref.WeakSet()
 
 
 class Event:
@@ -87,7 +84,7 @@ class MemoryPool:
     def __init__(self):
         self._arenas = defaultdict(Arena)
         with machine.lock:
-            _pools.add(self)
+            machine.pools.add(self)
 
     def malloc(self, size):
         with machine.lock:
@@ -157,7 +154,9 @@ def get_current_stream():
 
 def _free_bytes():
     with machine.lock:
-        return machine.memory - machine.used_bytes(machine.gpu()) - sum(pool.free_bytes() for pool in list(_pools))
+        return (
+            machine.memory - machine.used_bytes(machine.gpu()) - sum(pool.free_bytes() for pool in list(machine.pools))
+        )
 
 
 def _drop_context(ctx):

@@ -14,6 +14,7 @@ import numpy as np
 from tests.simulation.arrays import ndarray
 from tests.simulation.machine import SANITIZED, machine
 
+COMPILER = os.environ.get("CXX", "g++")
 _CACHE = Path(__file__).with_name("__pycache__")
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
 _FLAGS += ["-Wno-unused-function"]
@@ -129,7 +130,7 @@ def _build(source):
         _CACHE.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
             built = Path(folder, library.name)
-            command = [os.environ.get("CXX", "g++"), *_FLAGS, "-x", "c++", "-", "-o", built]
+            command = [COMPILER, *_FLAGS, "-x", "c++", "-", "-o", built]
             environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
             result = subprocess.run(command, input=source, text=True, capture_output=True, env=environment, check=False)
             assert result.returncode == 0, result.stderr

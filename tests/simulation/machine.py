@@ -60,6 +60,8 @@ class Machine:
     def reset(self, gpus, memory):
         self.gpus, self.memory = gpus, memory
         self.thread.gpu = None
+        # What earlier tests left for the garbage collector takes no room.
+        self.counted, self.pools = weakref.WeakSet(), weakref.WeakSet()
         self.contexts = set()
         self.faults = []
         self.ranges = []
@@ -143,7 +145,7 @@ class Machine:
 
     def used_bytes(self, gpu):
         with self.lock:
-            return sum(one.nbytes for one in list(self.allocations.values()) if one.gpu == gpu)
+            return sum(one.nbytes for one in list(self.counted) if one.gpu == gpu)
 
     def allocation_at(self, pointer, nbytes=1):
         with self.lock:
@@ -171,6 +173,7 @@ class Allocation:
         self._buffer, self.ptr = buffer, buffer.ctypes.data + guard
         with machine.lock:
             machine.allocations[self.ptr] = self
+            machine.counted.add(self)
 
     @property
     def __array_interface__(self):

@@ -56,6 +56,8 @@ def _gpu(kind, monkeypatch):
     if not simulation.HAS_RAPIDS:
         _skip_frames(monkeypatch)
     if kind == "simulated" or GPU_CHECK == "rehearsal":
+        if not simulation.HAS_COMPILER:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("the simulation needs g++, or a compiler in CXX")
         try:
             with simulation.installed():
                 yield
