@@ -138,10 +138,12 @@ def test_a_stack_of_mixed_types_needs_a_dtype():
         gs.Loader(pa.table({"a": [1], "b": [1.0]}), 1, columns={"x": gs.Stack(["a", "b"])})
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
-def test_fixed_shape_tensors(load, axes):
-    tensors = np.arange(120, dtype=np.float32).reshape(5, 2, 3, 4).transpose(axes)
-    assert load(pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)).tolist() == tensors.tolist()
+@pytest.mark.parametrize("permutation", [None, (2, 0, 1)])
+def test_fixed_shape_tensors(load, permutation):
+    stored = np.arange(120, dtype=np.float32).reshape(5, 2, 3, 4)
+    type = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=permutation)
+    column = pa.ExtensionArray.from_storage(type, pa.FixedSizeListArray.from_arrays(stored.reshape(-1), 24))
+    assert load(column).tolist() == [row.transpose(permutation).tolist() for row in stored]
 
 
 def test_hash_codes_are_golden(load):

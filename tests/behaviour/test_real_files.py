@@ -149,7 +149,7 @@ def test_int96_times_are_not_wrapped(shared, device):
 def test_int96_times_at_the_end_of_sparks_range(shared, device):
     source = shared / "parquet-testing/int96_from_spark.parquet"
     loader = gs.Loader(source, 8, columns={"a": gs.Column("a", fill=0)}, order=gs.Sequential(), device=device)
-    # The values that apache/parquet-testing lists in int96_from_spark.md.
+    # The last is in the year 290,000, where Spark's own arithmetic wraps.
     want = [1704141296123456, 1704070800000000, 253402225200000000, 1735599600000000, 0, 9089380393200000000]
     assert data.batches(loader, "a") == [want]
 
