@@ -122,5 +122,5 @@ def _plot(result: dict[str, Any], positions: "Numbers", orders: "dict[str, Numbe
         ]
         panel.text(0, -0.17, options.table(lines, right=(1,)), transform=panel.transAxes, va="top", family="monospace")
     panels[0].set_ylabel("source row")
-    figure.suptitle(_heading(result), parse_math=False, wrap=True)
+    figure.suptitle(_heading(result).replace("$", r"\$"), wrap=True)  # Dollars in a path are no formula.
     figure.savefig(result["plot"], dpi=120)

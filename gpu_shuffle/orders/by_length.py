@@ -32,7 +32,7 @@ class ByLength(Order):
     max_tokens: int | None
 
     def __init__(self, keys: Hashable | Sequence[Hashable], *, pool: int = 100, max_tokens: int | None = None) -> None:
-        self.keys = tuple(keys) if isinstance(keys, list | tuple) else (keys,)  # type: ignore[assignment]
+        self.keys = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
         if not self.keys or not all(isinstance(key, Hashable) for key in self.keys):
             raise TypeError(f"keys must be the key of a Padded or Ragged column, or a list of such keys, got {keys!r}.")
         self.pool = checks.integer("pool", pool, 1)

@@ -30,7 +30,7 @@ def sample_count(num_samples: object) -> int | None:
 
 def sorted_pairs(keys: NDArray[np.integer[Any]]) -> NDArray[np.int64]:
     """`key << PLACE_BITS | place` for each of `keys`, sorted: a stable argsort, several times as fast."""
-    pairs = np.left_shift(keys, PLACE_BITS, dtype=np.int64)
+    pairs: NDArray[np.int64] = np.left_shift(keys, PLACE_BITS, dtype=np.int64)
     for first in range(0, len(pairs), _STRIDE):  # In strides, to need no second array.
         pairs[first : first + _STRIDE] |= np.arange(first, min(first + _STRIDE, len(pairs)))
     pairs.sort()

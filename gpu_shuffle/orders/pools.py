@@ -118,7 +118,9 @@ def _widths(key: Hashable, lengths: NDArray[np.int64], multiple_of: int, max_tok
 
 
 def _descending(lengths: NDArray[np.int64]) -> NDArray[np.uint32]:
-    return np.subtract(lengths.max(), lengths, out=np.empty(len(lengths), np.uint32), casting="unsafe")
+    keys = np.empty(len(lengths), np.uint32)
+    np.subtract(lengths.max(), lengths, out=keys, casting="unsafe")
+    return keys
 
 
 def _two_way_keys(first: NDArray[np.int64], second: NDArray[np.int64]) -> NDArray[np.uint32]:

@@ -28,7 +28,8 @@ def guide_to(totals: NDArray[np.int64]) -> NDArray[np.uint32]:
 def with_replacement(totals: NDArray[np.int64], guide: NDArray[np.uint32], count: int, key: int) -> NDArray[np.int64]:
     """Independent rows, each as likely as its step in the running `totals` is large."""
     rows, tile, total = np.empty(count, np.int64), np.empty(_TILE, np.int64), int(totals[-1])
-    _draw(*map(address, (totals, guide, rows, tile)), count, total, total.bit_length(), _cell_bits(totals, guide), key)
+    bits = total.bit_length(), _cell_bits(totals, guide)
+    _draw(address(totals), address(guide), address(rows), address(tile), count, total, *bits, key)
     return rows
 
 
@@ -73,7 +74,7 @@ def deal_members(
     """A row for each of `classes`, dealt from that class's `members`, which are reshuffled when used up."""
     rows, decks, dealt = np.empty(len(classes), np.int64), members.copy(), bounds[:-1].copy()
     picks = np.empty(2 * _TILE, np.int64)
-    _deal(*map(address, (classes, decks, bounds, dealt, rows, picks)), len(classes), key)
+    _deal(address(classes), address(decks), *map(address, (bounds, dealt, rows, picks)), len(classes), key)
     return rows
 
 

@@ -25,7 +25,9 @@ def sort_each(index: NDArray[np.int64], bounds: NDArray[np.int64], keys: NDArray
     longest = int(np.diff(bounds).max())
     digit_bits = min(_MAX_DIGIT_BITS, longest.bit_length())  # No more counters than a run is worth.
     spare, counts = np.empty(longest, np.int64), np.empty(1 << digit_bits, np.int64)
-    _sort_each(*map(address, (index, bounds, keys, spare, counts)), len(bounds) - 1, digit_bits)
+    _sort_each(
+        *map(address, (index, bounds)), address(keys), *map(address, (spare, counts)), len(bounds) - 1, digit_bits
+    )
 
 
 def cut(
@@ -33,7 +35,7 @@ def cut(
 ) -> NDArray[np.int64]:
     """The bounds of the runs cut into batches, each as long as its rows times its widest row allow."""
     cuts = np.empty(len(index) + 1, np.int64)  # Only the pages that are written take memory.
-    count = _cut(*map(address, (index, bounds, widths, cuts)), len(bounds) - 1, max_rows, max_cells)
+    count = _cut(address(index), address(bounds), address(widths), address(cuts), len(bounds) - 1, max_rows, max_cells)
     return cuts[:count].copy()
 
 
