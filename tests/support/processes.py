@@ -46,8 +46,8 @@ def kill(process):
                 member.kill()
 
 
-def finish(process):
-    output, _ = process.communicate(timeout=PATIENCE)
+def finish(process, patience=PATIENCE):
+    output, _ = process.communicate(timeout=patience)
     assert process.returncode == 0, output
     return output
 

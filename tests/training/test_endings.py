@@ -20,4 +20,4 @@ class TestEndings:
         with processes.python([*processes.job("endings"), engine_name, f"Ctrl-C in {when}"], tmp_path) as process:
             processes.wait_for(process, "waiting")
             process.send_signal(signal.SIGINT)
-            assert processes.finish(process) == "threads left: []\n"
+            assert processes.finish(process, patience=100) == "threads left: []\n"

@@ -229,6 +229,7 @@ def test_the_log_names_the_engine_and_nothing_is_printed(loader, caplog, capsys)
 @pytest.mark.parametrize("wrap", [iter, lambda loader: torch.utils.data.DataLoader(loader, batch_size=None)])
 def test_a_warning_points_at_the_training_loop(wrap):
     with gs.Loader(pa.table({"x": [1.0, None]}), 1) as loader:
+        loader.set_epoch(0)
         with pytest.warns(UserWarning, match="column 'x'") as caught:
             list(wrap(loader))
         assert [warning.filename for warning in caught] == [__file__]
