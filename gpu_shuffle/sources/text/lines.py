@@ -18,7 +18,7 @@ from gpu_shuffle.sources import findings
 from gpu_shuffle.sources.files import File, Paths, check_paths, list_files
 from gpu_shuffle.sources.remote import public
 from gpu_shuffle.sources.scan import Scan, Segment, Source, Statistics, whole_parts
-from gpu_shuffle.sources.text.decoding import POOL, SURVEY_BYTES, Stretch, TextFile, check_encoding, chunk_bytes
+from gpu_shuffle.sources.text.decoding import SURVEY_BYTES, Stretch, TextFile, check_encoding, chunk_bytes
 
 # Cutting by lines, not bytes, puts the cuts of line-aligned files at the same rows.
 _STRETCH_LINES = 1 << 16
@@ -115,8 +115,8 @@ class _Run(NamedTuple):
         count = 0
         for block in _whole_lines(self.text.read(self.stretch, size), self.newline, self.text.name):
             body = (block.replace(b"\r\n", b"\n") if b"\r" in block else block).removesuffix(self.newline)
-            whole = pa.array([body], pa.large_binary(), memory_pool=POOL)
-            lines = pc.split_pattern(whole, self.newline, memory_pool=POOL).flatten()
+            whole = pa.array([body], pa.large_binary())
+            lines = pc.split_pattern(whole, self.newline).flatten()
             count += len(lines)
             if count > self.stretch.rows:
                 break
