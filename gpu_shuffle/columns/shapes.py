@@ -13,7 +13,7 @@ _SAMPLE_BYTES = 1 << 18
 
 def list_lengths(input: Input, type: pa.DataType, scan: Scan) -> tuple[int, ...]:
     """The length of each level of lists in `type`, which is what `input` gives. Loading checks every row."""
-    lengths, level = [], type
+    lengths, level = list[int](), type
     while isinstance(level, pa.FixedSizeListType):
         lengths, level = [*lengths, level.list_size], level.value_type
     if not arrow_types.is_list(level):

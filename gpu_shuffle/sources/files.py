@@ -146,7 +146,7 @@ class _LocalStorage(Storage):
 
 
 def check_paths(paths: object) -> tuple[str, ...]:
-    items = paths if isinstance(paths, list | tuple) else [paths]
+    items: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
     if not items:
         raise ValueError("The list of paths is empty. Give at least one file, folder or glob.")
     for item in items:

@@ -90,7 +90,8 @@ def from_pandas(frame: Any) -> tuple[pa.Table, dict[str, str]]:
 
 def scan_frame(frame: Any) -> Scan:
     library = type(frame).__module__.partition(".")[0]
-    where, refused = f"the {library} {type(frame).__name__}", {}
+    where = f"the {library} {type(frame).__name__}"
+    refused: dict[str, str] = {}
     if hasattr(frame, "iloc") and library != "cudf":
         table, refused = from_pandas(frame)
     else:

@@ -143,7 +143,7 @@ def test_fixed_shape_tensors(load, permutation):
     stored = np.arange(120, dtype=np.float32).reshape(5, 2, 3, 4)
     type = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=permutation)
     column = pa.ExtensionArray.from_storage(type, pa.FixedSizeListArray.from_arrays(stored.reshape(-1), 24))
-    assert load(column).tolist() == [row.transpose(permutation).tolist() for row in stored]
+    assert load(column).tolist() == [row.transpose(permutation or (0, 1, 2)).tolist() for row in stored]
 
 
 def test_hash_codes_are_golden(load):
