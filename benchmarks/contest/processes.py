@@ -13,9 +13,14 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 
 PEERS = {
-    "Ray Data": ["ray[data]==2.61.*", "aiohttp", "pydantic"],
-    "Merlin": ["merlin-dataloader==23.8.0", "numpy<2", "pyarrow==14.0.2", "dask==2023.7.1", "distributed==2023.7.1"],
-    "Petastorm": ["petastorm==0.13.1", "numpy<2", "pyarrow==14.0.2", "pandas<2.3"],
+    "Ray Data": ["ray[data]==2.61.* aiohttp pydantic"],
+    "Merlin": [
+        # Its own requirements bring RAPIDS packages, which it does not need on the CPU.
+        "--no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0",
+        "numpy<2 pyarrow==14.0.2 pandas<1.6 dask==2023.7.1 distributed==2023.7.1 numba betterproto<2 npy-append-array "
+        "tensorflow-metadata tqdm pynvml<11.5",
+    ],
+    "Petastorm": ["petastorm==0.13.1 numpy<2 pyarrow==14.0.2 pandas<2.3"],
 }
 
 
@@ -25,8 +30,8 @@ def python_for(name: str) -> str:
     folder = ROOT / f".venv-{name.split(maxsplit=1)[0].lower()}"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for requirements in (["torch==2.13.0"], PEERS[name]):
-            subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+        for requirements in ("torch==2.13.0", *PEERS[name]):
+            subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements.split()], check=True)
         (folder / "ready").touch()
     return str(folder / "bin/python")
 

@@ -11,6 +11,8 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array, Lists, Vector
 from gpu_shuffle.common import dtypes
 
+_TRIM_BYTES = 64 << 20
+
 
 class Note(NamedTuple):
     """Something about a column's values that the user is warned of once."""
@@ -105,7 +107,7 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
         shape = (sum(len(part.values) for part in parts), *parts[0].values.shape[1:])
         lists.append(Lists(backend.empty(shape, parts[0].values.dtype), backend.empty(rows + 1, np.int64)))
         del parts
-    first, filled = 0, [0] * len(lists)
+    first, freed, filled = 0, 0, [0] * len(lists)
     blocks.reverse()
     while blocks:
         block = blocks.pop()
@@ -115,5 +117,8 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
             start, filled[index] = filled[index], filled[index] + len(source.values)
             dtypes.as_bits(target.values)[start : filled[index]] = dtypes.as_bits(source.values)
             target.offsets[first : first + len(block) + 1] = source.offsets + start
-        first += len(block)
+        first, freed = first + len(block), freed + block.nbytes - in_place * block.words.nbytes
+        if freed > _TRIM_BYTES:
+            backend.trim()  # Else the decoder's pool keeps the blocks' memory, and the peak doubles.
+            freed = 0
     return Block(layout, joined, tuple(lists), notes)

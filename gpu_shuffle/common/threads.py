@@ -4,6 +4,7 @@
 """
 
 import atexit
+import contextlib
 import os
 import threading
 import weakref
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_CLOSED = "The loader was closed."
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -28,9 +30,23 @@ class Stop(threading.Event):
 
     def check(self) -> None:
         if self.is_set():
-            raise CancelledError("The loader was closed.")
+            raise CancelledError(_CLOSED)
         if self._parent is not None:
             self._parent.check()
+
+
+class _Task(Future[R]):
+    def result(self, timeout: float | None = None) -> R:
+        try:
+            # A Ctrl-C that lands as an untimed wait begins, or on another thread, is not seen until the wait ends.
+            while timeout is None and not self.done():
+                with contextlib.suppress(TimeoutError, CancelledError):
+                    self.exception(0.2)
+            if self.cancelled():
+                raise CancelledError(_CLOSED)
+            return super().result(timeout)
+        finally:
+            del self  # A traceback holds this frame, which would close a reference cycle.
 
 
 class Pool:
@@ -47,15 +63,15 @@ class Pool:
         _pools.add(self)
 
     def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
-        future: Future[R] = Future()
+        future: Future[R] = _Task()
         with self._lock:
             if self._closed:
-                raise CancelledError("The loader was closed.")
+                raise CancelledError(_CLOSED)
             self._tasks.put((future, function, arguments))
             if len(self._threads) < self._size:
                 thread = threading.Thread(target=self._work, name=f"gpu_shuffle-{self._name}", daemon=True)
+                self._threads.append(thread)  # First, since Ctrl-C can interrupt start().
                 thread.start()
-                self._threads.append(thread)
         return future
 
     def close(self) -> None:
@@ -69,7 +85,8 @@ class Pool:
         # The garbage collector can close a loader from one of the loader's own threads.
         if not threading.current_thread().name.startswith(f"gpu_shuffle-{self._name}"):
             for thread in self._threads:
-                thread.join()
+                if thread.is_alive():
+                    thread.join()
 
     def _work(self) -> None:
         while task := self._tasks.get():

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.blocks import Note
+from gpu_shuffle.backends.blocks import Block, Note
 from gpu_shuffle.backends.layout import Layout
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array
@@ -19,10 +19,11 @@ from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.engines.base import Round, Session, Upcoming
 from gpu_shuffle.orders.route import Route
 
+_ASSUMED_PADDING = 8
 _MAX_VALUES = 2048  # Tensors or other objects that one chunk makes.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ChunkLists:
     """A chunk's lists, found but not yet copied, so that padding needs no second copy."""
 
@@ -31,10 +32,12 @@ class ChunkLists:
     starts: Array
     offsets: Array
     host_offsets: NDArray[np.int64]
+    allocated_bytes: int = 0
 
     def allocate(self, count: int) -> Array:
         shape = (count, *self.source.shape[1:])
         slab = self.backend.slab(math.prod(shape) * self.source.dtype.itemsize)
+        self.allocated_bytes += slab.nbytes
         return slab.view(self.source.dtype).reshape(shape)
 
     def copy_to(self, target: Array, targets: Array) -> None:
@@ -84,24 +87,33 @@ def chunks_of_batches(
     backend = session.job.backend
     max_steps = max(1, _MAX_VALUES // len(session.job.recipe.members))
 
+    list_row_bytes: float | None = None
+
     def work() -> Generator[tuple[Round, range], None, None]:
         with closing(session.rounds(route, upcoming)) as rounds:
             for round in rounds:
                 warn(round.block.notes)
                 try:
-                    max_rows = int(session.chunk_bytes / _unpacked_row_bytes(round))
-                    for steps in route.cut(round.steps, max_rows, max_steps):
+                    left = round.steps
+                    while left:
+                        max_rows = int(session.chunk_bytes / _row_bytes(round.block, list_row_bytes))
+                        steps = next(route.cut(left, max_rows, max_steps))
                         yield round, steps
+                        left = left[len(steps) :]
                 finally:
                     backend.fence()
                 del round
 
     def gather(item: tuple[Round, range]) -> list[Any]:
+        nonlocal list_row_bytes
         round, steps = item
         with backend.foreground(assemble.stream(backend)):
             block, rows = round.block, round.rows(steps)
             slab = backend.gather(block.layout, block.words, rows)
-            return assemble(Chunk(backend, block.layout, route.sizes(steps), slab, list(_lists(backend, round, rows))))
+            lists = list(_lists(backend, round, rows))
+            batches = assemble(Chunk(backend, block.layout, route.sizes(steps), slab, lists))
+        list_row_bytes = sum(part.allocated_bytes for part in lists) / len(rows)
+        return batches
 
     threads = backend.gather_threads
     with closing(work()) as items:
@@ -114,7 +126,8 @@ def _lists(backend: Backend, round: Round, rows: Array) -> Iterator[ChunkLists]:
         yield ChunkLists(backend, values, starts, offsets, backend.download(offsets))
 
 
-def _unpacked_row_bytes(round: Round) -> float:
-    block = round.block
-    in_lists = (block.nbytes - block.words.nbytes) / len(block)
+def _row_bytes(block: Block, measured_list_bytes: float | None) -> float:
+    """What a row adds to a chunk. Padding depends on the order, so it is measured on the latest chunk."""
+    mean = (block.nbytes - block.words.nbytes) / len(block)
+    in_lists = _ASSUMED_PADDING * mean if measured_list_bytes is None else max(mean, measured_list_bytes)
     return float(block.layout.unpacked_row_bytes + in_lists + 8)  # 8 for the row's index.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO, Any, TypeVar
 from urllib.parse import parse_qsl, unquote
 
@@ -147,7 +148,7 @@ class RemoteFile(File):
         if now is None:
             raise self.changed("removed") from None
         key, listed = self._stamp or ("", "")
-        if now["size"] != self.size or _unquoted(now.get(key, listed)) != listed:
+        if now["size"] != self.size or _plain_stamp(now.get(key, listed)) != listed:
             raise self.changed() from None
 
 
@@ -211,7 +212,7 @@ class _RemoteStorage(Storage):
             raise ValueError(
                 f"The server does not give the size of {name}, so it cannot be read in parts. Download it."
             )
-        stamp = next(((key, _unquoted(info[key])) for key in _VERSION_KEYS if info.get(key)), None)
+        stamp = next(((key, _plain_stamp(info[key])) for key in _VERSION_KEYS if info.get(key)), None)
         # With nothing to show a change, no earlier run's cache can be trusted.
         version = f"{info['size']}:{stamp[1] if stamp else uuid.uuid4()}"
         return RemoteFile(name, info["size"], version, self._client, path, stamp)
@@ -228,8 +229,9 @@ def _requests(spans: Sequence[Span]) -> Iterator[Span]:
         yield from ((start, min(start + _REQUEST_BYTES, stop)) for start in range(first, stop, _REQUEST_BYTES))
 
 
-def _unquoted(stamp: object) -> str:
-    return str(stamp).strip('"')
+def _plain_stamp(stamp: object) -> str:
+    """One form, since a listing and a look-up may give a stamp differently."""
+    return str(stamp.timestamp() if isinstance(stamp, datetime) else stamp).strip('"')
 
 
 def _is_permanent(error: Exception) -> bool:

@@ -236,7 +236,7 @@ def test_open_files_stay_bounded_with_10_000_inputs_and_2_000_buckets(tmp_path, 
 @pytest.mark.parametrize("allowance", [0, 3000, 10**9])
 def test_tapes_that_share_a_spool_read_back_from_any_offset(tmp_path, allowance):
     rng = np.random.default_rng(0)
-    spool = Spool(tmp_path, allowance, lambda count: np.empty(count, np.uint8), lambda _: None)
+    spool = Spool(tmp_path, allowance, lambda _: None)
     tapes = {spool.tape(expected): bytearray() for expected in (0, 10, 2000)}
     for _ in range(30):
         for tape, written in tapes.items():

@@ -60,6 +60,7 @@ class CpuBackend:
     def trim(self) -> None:
         self._slabs.clear()
         pa.default_memory_pool().release_unused()
+        pa.system_memory_pool().release_unused()  # glibc keeps what threads freed, unless told.
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         count = math.prod(shape) if isinstance(shape, tuple) else shape

@@ -46,7 +46,6 @@ class _InFlight:
 class _Spools:
     """Makes spools, and takes them back for reuse when their epoch is gone."""
 
-    job: Job
     folder: Path
     allowance: int
     spilled: int = 0
@@ -56,7 +55,7 @@ class _Spools:
     def take(self) -> Spool:
         with contextlib.suppress(IndexError):
             return self.spare.pop()
-        spool = Spool(self.folder, self.allowance, self.job.backend.host_empty, partial(_count, weakref.ref(self)))
+        spool = Spool(self.folder, self.allowance, partial(_count, weakref.ref(self)))
         self.live.add(spool)
         return spool
 
@@ -78,7 +77,7 @@ class BucketsSession(Session):
         self.chunk_bytes = budget.chunk_bytes(job)
         self._settings, self._budget, self._cache = settings, budget, Cache.of(job)
         spools = settings.max_concurrent_epochs + (self._cache is None)
-        self._spools = _Spools(job, spill_dir, budget.host_bytes // spools)
+        self._spools = _Spools(spill_dir, budget.host_bytes // spools)
         self._stop = Stop()
         self._planner, self._mapper, self._reducer = (Pool(name, 1, self._stop) for name in ("plan", "map", "reduce"))
         self._shelf: Future[Shelf] | None = None
@@ -139,7 +138,7 @@ class BucketsSession(Session):
         for pool in (self._mapper, self._reducer, self._planner):
             pool.close()
         self._shelf = None
-        spools, self._spools = self._spools, _Spools(self.job, self._spools.folder, 0, self._spools.spilled)
+        spools, self._spools = self._spools, _Spools(self._spools.folder, 0, self._spools.spilled)
         # An exception's traceback can keep a spool alive, and must not keep its disk space too.
         for spool in list(spools.live):
             spool.close()

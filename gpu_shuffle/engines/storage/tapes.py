@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_shuffle.backends.cpu.memory import allocate
+
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _MAX_GROWTH = 64 << 20
@@ -81,10 +83,8 @@ class Spool:
     The file never has a name, so no other user can open it, and it goes when the process does.
     """
 
-    def __init__(
-        self, folder: Path, allowance: int, allocate: Callable[[int], Bytes], spilled: Callable[[int], None]
-    ) -> None:
-        self._folder, self._allowance, self._allocate, self.spilled = folder, allowance, allocate, spilled
+    def __init__(self, folder: Path, allowance: int, spilled: Callable[[int], None]) -> None:
+        self._folder, self._allowance, self.spilled = folder, allowance, spilled
         self.held = 0
         self._file: RawFile | None = None
         self._file_end = 0
@@ -107,7 +107,7 @@ class Spool:
         with self._lock:
             if self.held + nbytes <= self._allowance:
                 self.held += nbytes
-                return self._allocate(nbytes)
+                return allocate(nbytes)
             if self._file is None:
                 try:
                     with tempfile.TemporaryFile(dir=self._folder, prefix="gpu_shuffle-") as file:
