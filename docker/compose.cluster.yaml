@@ -10,7 +10,7 @@ x-node: &node
   ulimits:
     memlock: -1
   volumes:
-    - data:/data
+    - data:/var/tmp # A new volume takes this folder's mode, so the image's user can write to it.
   # UCX looks for a GPU in every process, the scheduler's and the client's too.
   deploy:
     resources:
@@ -38,7 +38,7 @@ services:
   train:
     <<: *node
     depends_on: [workers]
-    command: python examples/ddp_cluster.py --scheduler ucx://scheduler:8786 --workers ${WORKERS:-1} --folder /data/ratings
+    command: python examples/ddp_cluster.py --scheduler ucx://scheduler:8786 --workers ${WORKERS:-1} --folder /var/tmp/ratings
 
 volumes:
   data:

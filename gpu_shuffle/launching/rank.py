@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import distributed
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 from distributed.comm import get_address_host
@@ -210,7 +210,7 @@ def _worker_interface() -> str | None:
 
 def _join_group(rank: _Rank, seat: Seat) -> None:
     descriptor = rank.listener.detach() if rank.listener else None
-    rank.store = dist.TCPStore(
+    rank.store = dist.TCPStore(  # type: ignore[attr-defined]
         seat.meeting_host,
         seat.meeting_port,
         seat.world_size,
