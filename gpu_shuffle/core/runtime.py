@@ -32,6 +32,8 @@ class Runtime:
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"engine must be None, Resident(), Buckets(...) or Cluster(...), got {engine!r}.")
+        if engine is not None:
+            engine.check(cache_dir)
         self.scan, self.recipe, self.device = scan, recipe, device
         self._engine, self._cache_dir = engine, cache_dir
         self._reducers: tuple[int | None, int | None] = (None, None)

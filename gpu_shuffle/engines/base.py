@@ -96,6 +96,9 @@ class Engine(ABC):
     @abstractmethod
     def open(self, job: Job) -> Session: ...
 
+    def check(self, cache_dir: Path | None) -> None:  # noqa: B027 - Most engines take any setting.
+        """Refuse a setting of the loader that this engine cannot honour."""
+
     def with_reducers(self, num_reducers: int | None, max_concurrent_epochs: int | None) -> "Engine":
         """This engine with the settings of a `ShufflingDataset`, where they are not None and apply."""
         return self

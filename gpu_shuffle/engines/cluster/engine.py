@@ -51,5 +51,4 @@ class Cluster(ReducingEngine):
     def open(self, job: Job) -> Session:
         from gpu_shuffle.engines.cluster.session import ClusterSession  # noqa: PLC0415 - It imports Dask.
 
-        self.check(job.cache_dir)
         return ClusterSession(job, self, self.client)
