@@ -86,6 +86,8 @@ class Layout:
         self.groups = tuple(_groups(slots))
         self.unpacked_row_bytes = sum(group.row_bytes for group in self.groups)
         self.matrix_slots = [index for index, slot in enumerate(slots) if slot.width > 1]
+        self.spans = np.array([span[1] - span[0] if span else 2**64 - 1 for span in ranges], np.uint64)
+        """How far above its base each lane's values may lie."""
         self._place_fields()
         self._place_slots()
 
@@ -122,9 +124,9 @@ class Layout:
                 cuts += [(slot.width > 1, (high - low).bit_length(), low % 2**64)] * width
         fields = [(0, 0, 0, 0)] * len(cuts)
         used: list[int] = []
-        scalar_words = word = last_bits = 0
+        word = last_bits = 0
         for index in sorted(range(len(cuts)), key=lambda i: (cuts[i][0], -cuts[i][1])):
-            in_matrix, bits, base = cuts[index]
+            _, bits, base = cuts[index]
             if bits != last_bits:  # Else the words before this one are known to be too full.
                 word, last_bits = 0, bits
             while word < len(used) and used[word] + bits > 64:
@@ -133,9 +135,8 @@ class Layout:
                 used.append(0)
             fields[index] = (word, used[word] % 64, 2**bits - 1, base)
             used[word] += bits
-            scalar_words = scalar_words if in_matrix else len(used)
         self.fields = np.array(fields, np.uint64).reshape(-1, 4)
-        self.field_words, self.scalar_words = len(used), scalar_words
+        self.field_words = len(used)
 
     def _place_slots(self) -> None:
         self.slot_table = np.zeros((len(self.slots), 6), np.int64)

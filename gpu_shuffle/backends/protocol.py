@@ -100,6 +100,9 @@ class Backend(Protocol):
     def pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> None:
         """Fill `words`, of shape (rows, layout.words), from lanes whose values lie in their ranges."""
 
+    def try_pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> bool:
+        """`pack` for any values, of their slots' own types. False, and `words` spoilt, if one is out of range."""
+
     def gather(self, layout: Layout, words: Array, rows: Array) -> Array:
         """The given rows, unpacked into a fresh slab of bytes that `layout.groups` describes."""
 

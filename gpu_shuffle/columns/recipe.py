@@ -1,6 +1,7 @@
 """All of a loader's features together: what to read, and how it becomes a block."""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ class Recipe:
         self.expansion = max(1.0, encoded_bytes * (2 if grows else 1) / sum(stored_bytes.values()))
         """How much larger a piece gets between decoding and packing."""
 
-    @property
+    @cached_property
     def guess_is_complete(self) -> bool:
         return all(span or not slot.ranged for (slot, _), span in zip(self.guess.lanes, self.guess.ranges, strict=True))
 
@@ -97,9 +98,13 @@ class Recipe:
             own_lanes, own_lists = feature.encode(context, [vectors[input] for input in feature.inputs])
             lanes += own_lanes
             lists += own_lists
-        layout, rows = fitting_layout(self.guess, lanes), vectors[self.inputs[0]].size
-        words = room if room is not None and layout == self.guess else backend.empty((rows, layout.words), np.uint64)
-        backend.pack(layout, lanes, words)
+        rows = vectors[self.inputs[0]].size
+        layout = self.guess
+        words = backend.empty((rows, layout.words), np.uint64) if room is None else room
+        if not (self.guess_is_complete and backend.try_pack(layout, lanes, words)):
+            layout = fitting_layout(self.guess, lanes)
+            words = backend.empty((rows, layout.words), np.uint64)
+            backend.pack(layout, lanes, words)
         return Block(layout, words, tuple(lists), frozenset(notes))
 
     def release(self) -> None:

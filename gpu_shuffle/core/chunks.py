@@ -1,11 +1,11 @@
 """Gathering many batches at once from an engine's rounds."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +20,6 @@ from gpu_shuffle.engines.base import Round, Session, Upcoming
 from gpu_shuffle.orders.route import Route
 
 _ASSUMED_PADDING = 8
-_MAX_VALUES = 2048  # Tensors or other objects that one chunk makes.
 
 
 @dataclass
@@ -73,20 +72,23 @@ class Chunk:
 class Assembler(Protocol):
     """Makes the objects that the caller receives."""
 
+    max_batches: int
+    """In one chunk."""
+    object_bytes: int
+    """What the Python objects of one row take."""
+
     def stream(self, backend: Backend) -> Any:
         """The consumer's stream, or None for the default one."""
 
-    def __call__(self, chunk: Chunk) -> list[Any]:
-        """A batch for each of the chunk's sizes."""
+    def __call__(self, chunk: Chunk) -> Iterable[list[Any]]:
+        """A batch for each of the chunk's sizes, in one or more lists, which the consumer's thread iterates over."""
 
 
 def chunks_of_batches(
     session: Session, route: Route, upcoming: Upcoming, assemble: Assembler, warn: Callable[[frozenset[Note]], None]
 ) -> Generator[list[Any], None, None]:
-    """The route's batches, a chunk at a time, gathered a bounded distance ahead."""
+    """The route's batches, a few at a time, gathered a bounded distance ahead."""
     backend = session.job.backend
-    max_steps = max(1, _MAX_VALUES // len(session.job.recipe.members))
-
     list_row_bytes: float | None = None
 
     def work() -> Generator[tuple[Round, range], None, None]:
@@ -96,15 +98,15 @@ def chunks_of_batches(
                 try:
                     left = round.steps
                     while left:
-                        max_rows = int(session.chunk_bytes / _row_bytes(round.block, list_row_bytes))
-                        steps = next(route.cut(left, max_rows, max_steps))
+                        row_bytes = _row_bytes(round.block, list_row_bytes) + assemble.object_bytes
+                        steps = next(route.cut(left, int(session.chunk_bytes / row_bytes), assemble.max_batches))
                         yield round, steps
                         left = left[len(steps) :]
                 finally:
                     backend.fence()
                 del round
 
-    def gather(item: tuple[Round, range]) -> list[Any]:
+    def gather(item: tuple[Round, range]) -> Iterable[list[Any]]:
         nonlocal list_row_bytes
         round, steps = item
         with backend.foreground(assemble.stream(backend)):
@@ -116,8 +118,11 @@ def chunks_of_batches(
         return batches
 
     threads = backend.gather_threads
-    with closing(work()) as items:
-        yield from ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")
+    with (
+        closing(work()) as items,
+        closing(ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")) as gathered,
+    ):
+        yield from chain.from_iterable(gathered)
 
 
 def _lists(backend: Backend, round: Round, rows: Array) -> Iterator[ChunkLists]:

@@ -12,6 +12,8 @@ from gpu_shuffle.columns.recipe import Member, Recipe
 from gpu_shuffle.columns.stored import StoredFeature
 from gpu_shuffle.core.chunks import Chunk
 
+_CHUNK_COLUMNS = 2048  # Over all of a chunk's frames.
+
 
 def python_lists(chunk: Chunk, member: Member, feature: StoredFeature) -> list[list[Any]]:
     """For each batch, a list of its rows' strings."""
@@ -26,14 +28,17 @@ def python_lists(chunk: Chunk, member: Member, feature: StoredFeature) -> list[l
 class FrameAssembler:
     """pandas DataFrames on the CPU, and cuDF's on a GPU."""
 
+    object_bytes = 0
+
     def __init__(self, recipe: Recipe) -> None:
         self._members = [(m, m.feature) for m in recipe.members.values() if isinstance(m.feature, StoredFeature)]
         self._categories: dict[str, Any] = {}
+        self.max_batches = max(1, _CHUNK_COLUMNS // len(self._members))
 
     def stream(self, backend: Backend) -> None:
         """cuDF works on the default stream."""
 
-    def __call__(self, chunk: Chunk) -> list[Any]:
+    def __call__(self, chunk: Chunk) -> list[list[Any]]:
         backend, values = chunk.backend, [part.values() for part in chunk.lists]
         first_lanes = list(accumulate((len(slot.lane_widths) for slot in chunk.layout.slots), initial=0))
         # The layout is that of all the data, so a column is nullable in every batch or in none.
@@ -54,7 +59,7 @@ class FrameAssembler:
                 if feature.categories is not None:
                     frame[feature.column] = self._categorical(backend, frame[feature.column], feature)
             frames.append(frame)
-        return frames
+        return [frames]
 
     def _categorical(self, backend: Backend, codes: Any, feature: StoredFeature) -> Any:
         if feature.column not in self._categories and feature.categories:

@@ -84,7 +84,7 @@ class Pass:
         route, _, transform, on_finish = binding = self._binding or self._begin(began)
         if not self._held:
             self._fetch(binding, began)
-        held, last_chunk = self._held, self._fetched == route.steps
+        held, last_fetch = self._held, self._fetched == route.steps
         batch = held.pop()
         if transform is not None:
             try:
@@ -97,8 +97,8 @@ class Pass:
                     ) from error
                 raise
         elif held:
-            self._ready, self._held = held[last_chunk:], held[:last_chunk]
-        if last_chunk and not held:
+            self._ready, self._held = held[last_fetch:], held[:last_fetch]
+        if last_fetch and not held:
             # Callers that know the length never ask again, so the last batch must do the tidying.
             self._finished = True
             self._release()

@@ -1,13 +1,16 @@
 """What every device and engine must deliver."""
 
+import pytest
+
 import gpu_shuffle as gs
 from tests.support import data
 
 
-def test_every_kind_of_column_stays_with_its_row(tmp_path, device, engine):
+@pytest.mark.parametrize("batch_size", [64, 3], ids=["one handful", "several handfuls"])
+def test_every_kind_of_column_stays_with_its_row(tmp_path, device, engine, batch_size):
     table = data.mixed_table(500)
     source = data.write(tmp_path, table, files=3, row_group_size=70)
-    with gs.Loader(source, 64, columns=data.mixed_columns(), device=device, engine=engine) as loader:
+    with gs.Loader(source, batch_size, columns=data.mixed_columns(), device=device, engine=engine) as loader:
         got = data.columns(loader)
     assert sorted(got["key"]) == list(range(500)) != got["key"]
     want = table.take(got["key"]).to_pydict()

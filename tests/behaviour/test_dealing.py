@@ -156,6 +156,11 @@ def test_backward_survives_a_change_to_another_column_or_batch(device, engine):
     assert weight.grad.tolist() == [1] * 4
 
 
+def test_batches_cut_in_the_trainers_thread_are_ordinary_tensors_too():
+    with gs.Loader(key_table(2000), 1, device="cpu") as loader, torch.inference_mode():
+        assert not any(batch["key"].is_inference() for batch in loader)
+
+
 def test_a_kept_batch_holds_a_bounded_slab():
-    with gs.Loader(key_table(2_000_000), 4096, device="cpu") as loader:
-        assert max(batch["key"].untyped_storage().nbytes() for batch in loader) <= 4 << 20
+    with gs.Loader(key_table(3_000_000), 4096, device="cpu") as loader:
+        assert max(batch["key"].untyped_storage().nbytes() for batch in loader) <= 16 << 20

@@ -7,6 +7,7 @@ import pytest
 
 from gpu_shuffle.backends import blocks
 from gpu_shuffle.backends.cpu.backend import CpuBackend
+from gpu_shuffle.backends.cpu.rows import gather
 from gpu_shuffle.backends.layout import Slot, layout_of
 from gpu_shuffle.cli.workloads import generate
 from gpu_shuffle.common import dtypes
@@ -57,6 +58,33 @@ def test_blocks_with_ranges_of_their_own_join_and_gather_bit_for_bit(seed):
     assert unpacked(joined, rows) == expected
     assert unpacked(blocks.take(backend, joined, rows), np.arange(len(rows))) == expected
     assert pickle.loads(pickle.dumps(joined.layout)) == joined.layout
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "int64", "uint64"])
+@pytest.mark.parametrize("width", [1, 3])
+def test_one_value_just_outside_its_range_is_noticed_anywhere(dtype, width):
+    least, most = dtypes.limits(dtype)
+    slots = (Slot(dtype, (width,), (width,)),)
+    for low, high in [(least + 1, least + 5), (most - 5, most - 1), (least + 1, most - 1), (7, 7)]:
+        layout = layout_of(slots, ((low, high),))
+        words = np.empty((1100, layout.words), np.uint64)
+        for value in (least, low - 1, low, high, high + 1, most):
+            for row in (0, 511, 1099):
+                lane = np.full((1100, width), low, dtype)
+                lane[row, -1] = value
+                assert backend.try_pack(layout, [lane], words) == (low <= value <= high or slots[0].straight)
+
+
+@pytest.mark.parametrize("width", [2, 13, 127, 128, 129, 1000])
+def test_a_gather_writes_nothing_outside_its_slab(width):
+    rng = np.random.default_rng(width)
+    block, (_, matrix) = packed(rng, (Slot("int8"), Slot("float32", (width,), (width,))), 300)
+    for count, offset in [(1, 0), (16, 16), (144, 48)]:
+        rows, size = rng.integers(0, 300, count), block.layout.slab_bytes(count)
+        room = np.full(size + 256, 0xAB, np.uint8)
+        gather(block.layout, block.words, rows, room[offset : offset + size])
+        assert block.layout.slot_views(room[offset:], count)[1].tobytes() == matrix[rows].tobytes()
+        assert {*room[:offset], *room[offset + size :]} == {0xAB}
 
 
 def test_the_tabular_workload_packs_into_40_bytes_a_row(tmp_path):

@@ -39,6 +39,14 @@ def test_importing_the_package_loads_no_heavy_library():
     assert run(sys.executable, "-c", script).strip() == ""
 
 
+def test_cached_kernels_load_without_numbas_compiler():
+    script = (
+        "import sys, pyarrow, gpu_shuffle as gs; list(gs.Loader(pyarrow.table({'x': [1, 2]}), 1, device='cpu'))\n"
+        "print('numba.np.linalg' in sys.modules)"
+    )
+    assert [run(sys.executable, "-c", script).strip() for _ in range(2)][-1] == "False"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_runs_the_first_example_of_the_readme(tmp_path, route):

@@ -22,12 +22,13 @@ class CpuBackend:
     device = "cpu"
     xp: Any = np
     decoder = None
-    chunk_bytes = 4 << 20
+    chunk_bytes = 16 << 20
 
     runs = staticmethod(indices.runs)
     permute = staticmethod(indices.permute)
     group = staticmethod(indices.group)
     pack = staticmethod(row_kernels.pack)
+    try_pack = staticmethod(row_kernels.try_pack)
     list_offsets = staticmethod(lists.list_offsets)
     copy_lists = staticmethod(lists.copy_lists)
     cast_to_float = staticmethod(values.cast_to_float)
@@ -43,7 +44,7 @@ class CpuBackend:
         cores = host.cores(local_ranks)
         self.decode_threads = min(cores, _MAX_DECODE_THREADS)
         self.gather_threads = min(cores, _MAX_GATHER_THREADS)
-        self._slabs = memory.Slabs(spare=self.gather_threads + 2)
+        self._slabs = memory.Slabs(spare=self.gather_threads + 4)
 
     def background(self) -> AbstractContextManager[None]:
         return nullcontext()

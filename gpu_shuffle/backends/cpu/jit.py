@@ -4,25 +4,37 @@ Kernels take addresses, not arrays. So each compiles once, whatever the element 
 and in a fraction of the time; and LLVM vectorises their loops, which have no negative-index checks.
 """
 
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+LINE = 64
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own first sets up its whole compiler, which takes 0.3 s and 40 MB. Machine code needs none of it."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return self._load_overload(sig, target_context)
+        except Exception:  # That method is private, and Numba knows best what to do about a damaged cache.
+            return super().load_overload(sig, target_context)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, release the GIL, and keep the result on disk if anywhere is writable."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-    try:
-        compiled: Callable[..., Any] = numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # Neither the install nor the home folder can be written to.
-        compiled = numba.njit(**options)(function)
-    return compiled
+    compiled: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    with contextlib.suppress(RuntimeError):  # Neither the install nor the home folder can be written to.
+        compiled._cache = _QuickCache(function)
+    return cast("Callable[..., Any]", compiled)
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,5 +83,25 @@ def _copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+def _stream_line(_: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
+        to, start = (builder.inttoptr(argument, line) for argument in arguments)
+        store = builder.store(builder.load(start, align=1), to, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+def _finish_streaming(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
 prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)
+stream_line: Any = intrinsic(_stream_line)
+"""Write one aligned cache line straight to memory. Other threads see it after `finish_streaming`."""
+finish_streaming: Any = intrinsic(_finish_streaming)

@@ -8,10 +8,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import int64
+from numba import int64, uint8, uint16, uint32, uint64
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.cpu.jit import address, copy_bytes, helper, i64, kernel, prefetch, u8, u16, u32, u64
+from gpu_shuffle.backends.cpu.jit import (
+    LINE,
+    address,
+    copy_bytes,
+    finish_streaming,
+    helper,
+    i64,
+    kernel,
+    prefetch,
+    stream_line,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from gpu_shuffle.backends.layout import (
     BASE,
     BEFORE_GROUP,
@@ -28,50 +42,49 @@ from gpu_shuffle.backends.layout import (
 )
 
 _AHEAD = 32  # Rows between a prefetch and its use.
-_LINE = 64
 _PREFETCHED_BYTES = 512  # Of one row; the hardware's own prefetcher takes over from there.
 
 
 def pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.uint64]) -> None:
+    if not try_pack(layout, lanes, words):
+        raise OverflowError("A value lies outside the range that it is packed to.")
+
+
+def try_pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.uint64]) -> bool:
     sources = np.array([address(lane) for lane in lanes], np.int64)
-    tables = address(sources), address(layout.lane_table), len(lanes), address(layout.fields)
+    tables = address(sources), address(layout.lane_table), address(layout.spans), len(lanes), address(layout.fields)
     if layout.words > layout.field_words:
         words[:, layout.field_words :] = 0  # Padding must not carry stray memory into a cache file.
     if layout.field_words:
-        tile = _tile(layout.field_words)
-        _pack_fields(address(words), len(words), layout.words, *tables, address(tile), *tile.shape)
+        tile = np.empty((layout.field_words, 4 * _tile_rows(layout.field_words)), np.uint64)
+        if not _pack_fields(address(words), len(words), layout.words, *tables, address(tile), *tile.shape):
+            return False
     row_bytes = words.view(np.uint8)
     for lane, (straight, width, itemsize, start) in zip(lanes, layout.lane_table.tolist(), strict=True):
         if straight and width:
             unit = f"u{itemsize}"
             row_bytes[:, start : start + width * itemsize].view(unit)[...] = lane.view(unit).reshape(-1, width)
+    return True
 
 
 def gather(layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64], slab: NDArray[np.uint8]) -> None:
+    tile_rows = _tile_rows(layout.words)
+    staged_bytes = max(_PREFETCHED_BYTES, 8 * len(layout.fields))
+    scratch = np.empty(LINE + tile_rows * (8 * layout.field_words + staged_bytes), np.uint8)
     source = address(words), layout.row_bytes, address(rows), len(rows)
-    target = address(slab), padded(len(rows))
-    slots, fields = address(layout.slot_table), address(layout.fields)
-    if layout.scalar_words:
-        tile = _tile(layout.scalar_words)
-        _gather_scalars(*source, *target, slots, len(layout.slots), fields, address(tile), *tile.shape)
-    for index in layout.matrix_slots:
-        straight, width, itemsize, start, before_group, before_slot = layout.slot_table[index].tolist()
-        to = target[0] + target[1] * before_group + len(rows) * before_slot
-        if straight:
-            _copy_rows(source[0] + start, *source[1:], to, width * itemsize)
-        else:
-            by_column = np.ascontiguousarray(layout.fields[start : start + width].T)
-            _gather_matrix(*source, to, width, itemsize, address(by_column), 8 * layout.field_words)
+    tables = address(layout.slot_table), len(layout.slots), address(layout.fields)
+    tile = address(scratch) + -address(scratch) % LINE, layout.field_words, tile_rows
+    if layout.unpacked_row_bytes:
+        _gather(*source, address(slab), padded(len(rows)), *tables, *tile)
 
 
 def take_rows(words: NDArray[np.uint64], rows: NDArray[np.int64], taken: NDArray[np.uint64]) -> None:
-    row_bytes = 8 * words.shape[1]
-    _copy_rows(address(words), row_bytes, address(rows), len(rows), address(taken), row_bytes)
+    _take_rows(address(words), words.shape[1], address(rows), len(rows), address(taken))
 
 
-def _tile(words: int) -> NDArray[np.uint64]:
-    """Room for as many rows as stay in the first-level cache."""
-    return np.empty((words, min(256, max(32, 2048 // words // 8 * 8))), np.uint64)
+def _tile_rows(words: int) -> int:
+    """As many as stay in the first-level cache."""
+    return min(128, max(8, 2048 // max(1, words) // 8 * 8))
 
 
 @helper
@@ -80,7 +93,21 @@ def _prefetch_span(start: int, size: int) -> None:
     offset = 0
     while offset < size:
         prefetch(start + offset)
-        offset += _LINE
+        offset += LINE
+
+
+@helper
+def _stream(to: int, source: int, size: int, next_source: int) -> None:
+    """Copy past the caches. An ordinary write first reads each line, which takes as long as the gather's reads."""
+    done = min(size, -to % LINE)
+    if done:
+        copy_bytes(to, source, done)
+    while done + LINE <= size:
+        prefetch(next_source + done)
+        stream_line(to + done, source + done)
+        done += LINE
+    if done < size:
+        copy_bytes(to + done, source + done, size - done)
 
 
 @kernel
@@ -90,12 +117,13 @@ def _pack_fields(
     words: int,
     sources_at: int,
     lanes_at: int,
+    spans_at: int,
     lanes: int,
     fields_at: int,
     tile_at: int,
     tile_words: int,
     tile_rows: int,
-) -> None:
+) -> bool:
     tile = u64(tile_at)
     for first in range(0, count, tile_rows):
         filled = min(tile_rows, count - first)
@@ -106,30 +134,39 @@ def _pack_fields(
             width, itemsize = lane[WIDTH], lane[ITEMSIZE]
             for element in range(0 if lane[STRAIGHT] else width):
                 field = u64(fields_at + 32 * (lane[START] + element))
-                shift, mask, base = field[SHIFT], field[MASK], field[BASE]
+                shift, base, largest = field[SHIFT], field[BASE], uint64(0)
                 word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
                 source = i64(sources_at)[index] + itemsize * (first * width + element)
-                # The mask is never wider than the type, so signed values need no extending.
+                if width == 1:  # A table has more columns than the hardware's prefetcher follows.
+                    _prefetch_span(source + itemsize * tile_rows, itemsize * tile_rows)
+                # Subtracting in the type's own width makes a value below the base a large one.
                 if itemsize == 8:
                     for i in range(filled):
-                        word[i] |= ((u64(source)[i * width] - base) & mask) << shift
+                        value = uint64(u64(source)[i * width] - base)
+                        word[i], largest = word[i] | value << shift, max(largest, value)
                 elif itemsize == 4:
                     for i in range(filled):
-                        word[i] |= ((u32(source)[i * width] - base) & mask) << shift
+                        value = uint64(uint32(u32(source)[i * width] - base))
+                        word[i], largest = word[i] | value << shift, max(largest, value)
                 elif itemsize == 2:
                     for i in range(filled):
-                        word[i] |= ((u16(source)[i * width] - base) & mask) << shift
+                        value = uint64(uint16(u16(source)[i * width] - base))
+                        word[i], largest = word[i] | value << shift, max(largest, value)
                 else:
                     for i in range(filled):
-                        word[i] |= ((u8(source)[i * width] - base) & mask) << shift
+                        value = uint64(uint8(u8(source)[i * width] - base))
+                        word[i], largest = word[i] | value << shift, max(largest, value)
+                if largest > u64(spans_at)[index]:
+                    return False
         for w in range(tile_words):
             target = u64(to + 8 * (first * words + w))
             for i in range(filled):
                 target[i * words] = tile[w * tile_rows + i]
+    return True
 
 
 @kernel
-def _gather_scalars(
+def _gather(
     table: int,
     row_bytes: int,
     rows_at: int,
@@ -143,65 +180,65 @@ def _gather_scalars(
     tile_words: int,
     tile_rows: int,
 ) -> None:
-    rows, tile, span = i64(rows_at), u64(tile_at), min(8 * tile_words, _PREFETCHED_BYTES)
+    span, staged = min(row_bytes, _PREFETCHED_BYTES), tile_at + 8 * tile_rows * tile_words
     for first in range(0, count, tile_rows):
-        filled = min(tile_rows, count - first)
-        for i in range(filled):
-            _prefetch_span(table + row_bytes * rows[min(first + i + _AHEAD, count - 1)], span)
-            row = u64(table + row_bytes * rows[first + i])
-            for w in range(tile_words):
-                tile[w * tile_rows + i] = row[w]
+        rows, filled = i64(rows_at + 8 * first), min(tile_rows, count - first)
+        for w in range(tile_words):
+            word = u64(tile_at + 8 * tile_rows * w)
+            for i in range(filled):
+                word[i] = u64(table + row_bytes * rows[i])[w]
+        fetched, share = filled, -(-tile_rows // slots)
         for index in range(slots):
+            # The next tile's rows are asked for between slots, so that memory works while this tile is unpacked.
+            stop = min(count - first, 2 * tile_rows, fetched + share)
+            while fetched < stop:
+                _prefetch_span(table + row_bytes * rows[fetched], span)
+                fetched += 1
             slot = i64(slots_at + 48 * index)
-            if slot[WIDTH] != 1:
+            width, size = slot[WIDTH], slot[WIDTH] * slot[ITEMSIZE]
+            to = slab + padded_count * slot[BEFORE_GROUP] + count * slot[BEFORE_SLOT] + first * size
+            if slot[STRAIGHT] and size >= _PREFETCHED_BYTES:
+                for i in range(filled):
+                    row, later = rows[i], rows[min(i + 2, count - first - 1)]
+                    start = table + slot[START]
+                    _stream(to + i * size, start + row_bytes * row, size, start + row_bytes * later)
                 continue
-            field, itemsize = u64(fields_at + 32 * slot[START]), slot[ITEMSIZE]
-            shift, mask, base = field[SHIFT], field[MASK], field[BASE]
-            word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
-            to = slab + padded_count * slot[BEFORE_GROUP] + count * slot[BEFORE_SLOT] + first * itemsize
-            if itemsize == 8:
+            if not slot[STRAIGHT]:
+                for element in range(width):
+                    field = u64(fields_at + 32 * (slot[START] + element))
+                    word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
+                    _unpack(staged + element * slot[ITEMSIZE], slot[ITEMSIZE], width, word, filled, field)
+            elif size == 8:
                 for i in range(filled):
-                    u64(to)[i] = ((word[i] >> shift) & mask) + base
-            elif itemsize == 4:
-                for i in range(filled):
-                    u32(to)[i] = ((word[i] >> shift) & mask) + base
-            elif itemsize == 2:
-                for i in range(filled):
-                    u16(to)[i] = ((word[i] >> shift) & mask) + base
+                    u64(staged)[i] = u64(table + row_bytes * rows[i] + slot[START])[0]
             else:
                 for i in range(filled):
-                    u8(to)[i] = ((word[i] >> shift) & mask) + base
+                    copy_bytes(staged + i * size, table + row_bytes * rows[i] + slot[START], size)
+            _stream(to, staged, filled * size, staged)
+    finish_streaming()
+
+
+@helper
+def _unpack(to: int, itemsize: int, stride: int, word: Any, count: int, field: Any) -> None:
+    shift, mask, base = field[SHIFT], field[MASK], field[BASE]
+    if itemsize == 8:
+        for i in range(count):
+            u64(to)[i * stride] = ((word[i] >> shift) & mask) + base
+    elif itemsize == 4:
+        for i in range(count):
+            u32(to)[i * stride] = ((word[i] >> shift) & mask) + base
+    elif itemsize == 2:
+        for i in range(count):
+            u16(to)[i * stride] = ((word[i] >> shift) & mask) + base
+    else:
+        for i in range(count):
+            u8(to)[i * stride] = ((word[i] >> shift) & mask) + base
 
 
 @kernel
-def _gather_matrix(
-    table: int, row_bytes: int, rows_at: int, count: int, to: int, width: int, itemsize: int, at: int, span: int
-) -> None:
-    rows, word, shift = i64(rows_at), i64(at + 8 * width * WORD), u64(at + 8 * width * SHIFT)
-    mask, base = u64(at + 8 * width * MASK), u64(at + 8 * width * BASE)
-    for i in range(count):
-        _prefetch_span(table + row_bytes * rows[min(i + _AHEAD, count - 1)], min(span, _PREFETCHED_BYTES))
-        row, target = u64(table + row_bytes * rows[i]), to + i * width * itemsize
-        if itemsize == 8:
-            for j in range(width):
-                u64(target)[j] = ((row[word[j]] >> shift[j]) & mask[j]) + base[j]
-        elif itemsize == 4:
-            for j in range(width):
-                u32(target)[j] = ((row[word[j]] >> shift[j]) & mask[j]) + base[j]
-        else:
-            for j in range(width):
-                u16(target)[j] = ((row[word[j]] >> shift[j]) & mask[j]) + base[j]
-
-
-@kernel
-def _copy_rows(table: int, row_bytes: int, rows_at: int, count: int, to: int, size: int) -> None:
-    rows, span = i64(rows_at), min(size, _PREFETCHED_BYTES)
-    ahead = _AHEAD if size <= 2 * _LINE else 8
-    if size == 8:
-        for i in range(count):
-            prefetch(table + row_bytes * rows[min(i + 2 * _AHEAD, count - 1)])
-            u64(to)[i] = u64(table + row_bytes * rows[i])[0]
-    elif size:
-        for i in range(count):
-            _prefetch_span(table + row_bytes * rows[min(i + ahead, count - 1)], span)
-            copy_bytes(to + i * size, table + row_bytes * rows[i], size)
+def _take_rows(table: int, words: int, rows_at: int, count: int, to: int) -> None:
+    rows, size = i64(rows_at), 8 * words
+    ahead = _AHEAD if size <= 2 * LINE else 8
+    for i in range(count if size else 0):
+        _prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _PREFETCHED_BYTES))
+        copy_bytes(to + i * size, table + size * rows[i], size)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from gpu_shuffle.backends.arrow import from_arrow
+from gpu_shuffle.backends.blocks import fitting_layout
 from gpu_shuffle.backends.cuda import indices, libraries, lists, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
 from gpu_shuffle.backends.cuda.libraries import cp
@@ -94,6 +95,11 @@ class CudaBackend:
 
     def pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> None:
         row_kernels.pack(self._memory, layout, lanes, words)
+
+    def try_pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> bool:
+        if fits := fitting_layout(layout, lanes) == layout:
+            self.pack(layout, lanes, words)
+        return fits
 
     def gather(self, layout: Layout, words: Array, rows: Array) -> Array:
         slab = self.slab(layout.slab_bytes(len(rows)))
