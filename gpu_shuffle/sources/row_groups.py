@@ -17,6 +17,7 @@ from gpu_shuffle.sources.scan import Segment
 from gpu_shuffle.sources.statistics import Statistics, chunk_statistics, constant_statistics
 
 _READ_BUFFER = 1 << 16
+_UNBUFFERED_PIECES = 8
 _OLD_WRITER_SLACK = 100  # pyarrow reads this far past a chunk of parquet-mr 1.2.8 and earlier.
 _ITEM_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _UNKNOWN_STRING_BYTES = 64
@@ -156,8 +157,9 @@ class RowGroup(Segment):
         paths = {name: column.path for name, column in columns.items()}
         in_int96 = [name for name, column in columns.items() if column.is_int96]
         leaves = sorted({leaf for column in columns.values() for leaf in column.leaves})
-        # Buffered and not read ahead, so that memory does not grow with the row group.
-        options = {"pre_buffer": False, "buffer_size": _READ_BUFFER, "page_checksum_verification": True}
+        # A buffer keeps memory from growing with the row group, but costs a copy.
+        buffer_size = _READ_BUFFER if self.num_rows > _UNBUFFERED_PIECES * max_rows else 0
+        options = {"pre_buffer": False, "buffer_size": buffer_size, "page_checksum_verification": True}
         with self.parent.local_path([self], names, footer=False) as path, pa.OSFile(path) as stream:
             try:
                 reader = footers.open_reader(stream, metadata=self.parent.metadata, **options)
