@@ -47,7 +47,7 @@ def reduce_bucket(backend: Backend, route: Route, steps: range, block: Block, pl
     Only an index is put in order. The gather that unpacks the rows moves them anyway.
     """
     first, stop = route.place(steps.start), route.place(steps.stop)
-    index = backend.empty(stop - first, np.int64)
+    index = backend.slab(8 * (stop - first)).view(np.int64)
     index.fill(-1)
     index[places] = backend.runs(0, len(places), 0, 1)
     if not len(block) == len(places) == len(index) or int(index.min()) < 0:

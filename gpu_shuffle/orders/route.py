@@ -64,7 +64,7 @@ class Route:
         xp, schedule = backend.xp, self.schedule
         batch_size, world_size, _ = schedule.geometry
         rows, positions = self.plan.positions_of(backend, first, stop)
-        places = positions - schedule.origin
+        places = positions - schedule.origin if schedule.origin else positions
         if world_size == 1:
             if schedule.origin == 0 and schedule.tail[-1] == self.plan.size:
                 return rows, places

@@ -18,6 +18,7 @@ import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.engines.buckets.dealing import Dealer
+from gpu_shuffle.engines.storage.fan import Fan
 from gpu_shuffle.engines.storage.tapes import Spool
 from gpu_shuffle.sources.row_groups import RowGroup
 from tests.support import data
@@ -248,3 +249,36 @@ def test_tapes_that_share_a_spool_read_back_from_any_offset(tmp_path, allowance)
             tape.read_into(target := np.empty(stop - first, np.uint8), first)
             assert target.tobytes() == written[first:stop]
     assert spool.held <= allowance
+
+
+@pytest.mark.parametrize("allowance", [0, 3000, 10**9])
+def test_a_fan_gives_each_tape_its_pieces(tmp_path, allowance):
+    rng, spilled = np.random.default_rng(0), []
+    spool = Spool(tmp_path, allowance, spilled.append)
+    tapes = {spool.tape(expected): bytearray() for expected in (0, 10, 2000, 10_000)}
+    fan = Fan(spool, list(tapes))
+    for _ in range(40):
+        cuts = np.cumsum([0, *(rng.integers(0, 300, 4) * rng.integers(0, 2, 4))])
+        fan.append(pieces := rng.integers(0, 256, cuts[-1], np.uint8), cuts)
+        for written, piece in zip(tapes.values(), np.split(pieces, cuts[1:-1]), strict=True):
+            written.extend(piece.tobytes())
+    fan.finish()
+    for tape, written in tapes.items():
+        tape.read_into(target := np.empty(tape.size, np.uint8))
+        assert target.tobytes() == written
+    if not allowance:
+        assert sum(spilled) == sum(map(len, tapes.values()))
+
+
+def test_a_fan_writes_to_no_file_that_took_its_closed_spools_descriptor(tmp_path):
+    spool, piece = Spool(tmp_path, 0, lambda _: None), (np.ones(8, np.uint8), np.array([0, 8]))
+    fan = Fan(spool, [spool.tape(100)])
+    fan.append(*piece)
+    number = spool.descriptor()
+    with open(tmp_path / "other", "wb") as other:
+        spool.close()
+        os.dup2(other.fileno(), number)
+        with pytest.raises(OSError, match="could not write"):
+            fan.append(*piece)
+        os.close(number)
+    assert (tmp_path / "other").read_bytes() == b""

@@ -37,7 +37,6 @@ class CpuBackend:
     to_frame = staticmethod(frames.to_frame)
     category_type = staticmethod(frames.category_type)
     to_categorical = staticmethod(frames.to_categorical)
-    host_empty = staticmethod(memory.allocate)
 
     def __init__(self, local_ranks: int = 1) -> None:
         self._local_ranks = local_ranks
@@ -79,12 +78,14 @@ class CpuBackend:
     def slab(self, nbytes: int) -> NDArray[np.uint8]:
         return self._slabs.allocate(nbytes)
 
+    host_empty = slab
+
     def gather(self, layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         slab = self.slab(layout.slab_bytes(len(rows)))
         row_kernels.gather(layout, words, rows, slab)
         return slab
 
     def take_rows(self, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint64]:
-        taken = self.empty((len(rows), words.shape[1]), np.uint64)
+        taken = self.slab(len(rows) * words.shape[1] * 8).view(np.uint64).reshape(len(rows), words.shape[1])
         row_kernels.take_rows(words, rows, taken)
         return taken

@@ -100,6 +100,20 @@ def _finish_streaming(_: Any) -> Any:
     return types.void(), emit
 
 
+def _pwrite(_: Any, descriptor: Any, source: Any, count: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        i32, size = ir.IntType(32), ir.IntType(64)
+        function = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(size, [i32, _BYTES, size, size]), "pwrite"
+        )
+        return builder.call(
+            function, [builder.trunc(arguments[0], i32), builder.inttoptr(arguments[1], _BYTES), *arguments[2:]]
+        )
+
+    return types.int64(types.int64, types.int64, types.int64, types.int64), emit
+
+
+pwrite: Any = intrinsic(_pwrite)
 prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)
 stream_line: Any = intrinsic(_stream_line)

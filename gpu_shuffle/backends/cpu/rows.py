@@ -97,6 +97,22 @@ def _prefetch_span(start: int, size: int) -> None:
 
 
 @helper
+def _copy_row(to: int, source: int, size: int) -> None:
+    """Two moves of a fixed size, which may overlap, cost less than a call to `memcpy`."""
+    if 8 <= size <= 16:
+        copy_bytes(to, source, 8)
+        copy_bytes(to + size - 8, source + size - 8, 8)
+    elif 16 < size <= 32:
+        copy_bytes(to, source, 16)
+        copy_bytes(to + size - 16, source + size - 16, 16)
+    elif 32 < size <= 64:
+        copy_bytes(to, source, 32)
+        copy_bytes(to + size - 32, source + size - 32, 32)
+    else:
+        copy_bytes(to, source, size)
+
+
+@helper
 def _stream(to: int, source: int, size: int, next_source: int) -> None:
     """Copy past the caches. An ordinary write first reads each line, which takes as long as the gather's reads."""
     done = min(size, -to % LINE)
@@ -208,12 +224,9 @@ def _gather(
                     field = u64(fields_at + 32 * (slot[START] + element))
                     word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
                     _unpack(staged + element * slot[ITEMSIZE], slot[ITEMSIZE], width, word, filled, field)
-            elif size == 8:
-                for i in range(filled):
-                    u64(staged)[i] = u64(table + row_bytes * rows[i] + slot[START])[0]
             else:
                 for i in range(filled):
-                    copy_bytes(staged + i * size, table + row_bytes * rows[i] + slot[START], size)
+                    _copy_row(staged + i * size, table + row_bytes * rows[i] + slot[START], size)
             _stream(to, staged, filled * size, staged)
     finish_streaming()
 
@@ -241,4 +254,4 @@ def _take_rows(table: int, words: int, rows_at: int, count: int, to: int) -> Non
     ahead = _AHEAD if size <= 2 * LINE else 8
     for i in range(count if size else 0):
         _prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _PREFETCHED_BYTES))
-        copy_bytes(to + i * size, table + size * rows[i], size)
+        _copy_row(to + i * size, table + size * rows[i], size)

@@ -14,8 +14,9 @@ from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Round
 from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, MAPPER_INDEX_BYTES, Budget
 from gpu_shuffle.engines.reducers import bucket_bounds, bucket_steps, map_rows, reduce_bucket
+from gpu_shuffle.engines.storage.fan import Fan
 from gpu_shuffle.engines.storage.shelf import Shelf, read_array
-from gpu_shuffle.engines.storage.tapes import Spool, Tape, as_bytes
+from gpu_shuffle.engines.storage.tapes import Spool, SpooledTape, as_bytes
 from gpu_shuffle.orders.route import Route
 
 _LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
@@ -25,7 +26,7 @@ _LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
 class Bucket:
     steps: range
     rows: int
-    tapes: Sequence[Tape]
+    tapes: Sequence[SpooledTape]
     """The low 32 bits of each row's place; the words; then each list's lengths and values."""
 
     @property
@@ -88,6 +89,7 @@ class Dealer:
     def _map(self, route: Route, steps: Sequence[range], spool: Spool, stop: Stop) -> list[Bucket]:
         backend, bounds = self.backend, bucket_bounds(route, steps)
         buckets = [self._bucket(*pair, spool) for pair in zip(steps, np.diff(bounds).tolist(), strict=True)]
+        fans = [Fan(spool, tapes) for tapes in zip(*(bucket.tapes for bucket in buckets), strict=True)]
         # A block is in memory twice: as read, and grouped by bucket.
         room = self.budget.mapper_bytes(len(buckets), route.schedule.geometry.world_size)
         max_rows, max_list_bytes = max(1, int(room / (2 * self._row_bytes + MAPPER_INDEX_BYTES))), room // 2
@@ -99,9 +101,11 @@ class Dealer:
                 rows, places = route.places_of(backend, first, first + len(block))
                 for some in _within_limits(backend, block, rows, max_rows, max_list_bytes):
                     mapped = map_rows(backend, rows[some], places[some], bounds)
-                    self._append(buckets, take(backend, block, mapped.rows), mapped.places, mapped.counts)
+                    self._append(fans, take(backend, block, mapped.rows), mapped.places, mapped.counts)
                 first += len(block)
                 del block, rows, places
+        for fan in fans:
+            fan.finish()
         return buckets
 
     def _bucket(self, steps: range, rows: int, spool: Spool) -> Bucket:
@@ -110,18 +114,15 @@ class Dealer:
             row_bytes += [8, part.values.size / self.shelf.num_rows]
         return Bucket(steps, rows, [spool.tape(int(rows * size)) for size in row_bytes])
 
-    def _append(self, buckets: Sequence[Bucket], block: Block, places: Array, counts: Array) -> None:
+    def _append(self, fans: Sequence[Fan], block: Block, places: Array, counts: Array) -> None:
         download, ends = self.backend.download, offsets_of(counts)
         columns = [(download(places.astype(np.uint32)), ends), (download(block.words), ends)]
         for values, offsets in block.lists:
             on_host = download(offsets)
             columns += [(np.diff(on_host), ends), (download(values), on_host[ends])]
-        filled = np.flatnonzero(counts).tolist()
-        for tape, (array, cuts) in enumerate(columns):
+        for fan, (array, cuts) in zip(fans, columns, strict=True):
             data = as_bytes(array)
-            byte_cuts = (cuts * (len(data) // max(1, len(array)))).tolist()
-            for index in filled:
-                buckets[index].tapes[tape].append(data[byte_cuts[index] : byte_cuts[index + 1]])
+            fan.append(data, cuts * (len(data) // max(1, len(array))))
 
 
 def _within_limits(backend: Backend, block: Block, rows: Array, max_rows: int, max_list_bytes: int) -> Iterator[slice]:

@@ -90,8 +90,11 @@ class Spool:
         self._file_end = 0
         self._lock = threading.Lock()
 
-    def tape(self, expected_bytes: int) -> Tape:
-        return _SpooledTape(self, expected_bytes)
+    def tape(self, expected_bytes: int) -> "SpooledTape":
+        return SpooledTape(self, expected_bytes)
+
+    def descriptor(self) -> int:
+        return -1 if self._file is None else self._file.descriptor
 
     def rewind(self) -> None:
         """Start again, once no tape is in use. Writing over cached pages costs less than making new ones."""
@@ -118,7 +121,7 @@ class Spool:
             return self._file, self._file_end - nbytes
 
 
-class _SpooledTape(Tape):
+class SpooledTape(Tape):
     def __init__(self, spool: Spool, expected_bytes: int) -> None:
         self._spool, self._expected = spool, expected_bytes
         self._extents: list[Bytes | tuple[RawFile, int]] = []
@@ -144,6 +147,17 @@ class _SpooledTape(Tape):
                 extent[0].read_into(piece, extent[1] + start)
             else:
                 piece[:] = extent[start : start + len(piece)]
+
+    def end(self) -> tuple[bool, int, int]:
+        """After an append: whether the next byte goes to the spool's file, its offset or address, and the room left."""
+        extent, used, room = self._extents[-1], self.size - self._starts[-2], self._starts[-1] - self.size
+        return (True, extent[1] + used, room) if isinstance(extent, tuple) else (False, extent.ctypes.data + used, room)
+
+    def advance(self, nbytes: int) -> None:
+        """That many bytes have been written at `end()`."""
+        self.size += nbytes
+        if nbytes and isinstance(self._extents[-1], tuple):
+            self._spool.spilled(nbytes)
 
     def discard(self) -> None:
         self._spool.held -= sum(len(extent) for extent in self._extents if not isinstance(extent, tuple))
