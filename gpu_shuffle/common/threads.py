@@ -74,6 +74,29 @@ class Pool:
                 thread.start()
         return future
 
+    def map(
+        self, function: Callable[[T], R], items: Iterable[T], *, ahead: int, first_here: bool = False
+    ) -> Generator[R, None, None]:
+        """Results in order, at most `ahead` beyond the one handed out. Closing it cancels tasks that wait.
+
+        With `first_here` the caller computes the first itself, and so need not wait for a thread to get a core.
+        """
+        pending: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                pending.append(Future() if first_here else self.submit(function, item))
+                if first_here:
+                    pending[0].set_result(function(item))
+                    first_here = False
+                del item
+                if len(pending) > ahead:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            while pending:
+                pending.pop().cancel()
+
     def close(self) -> None:
         """Cancel waiting tasks, and wait for running ones."""
         if self._pid != os.getpid():
@@ -112,19 +135,8 @@ def ordered_map(
     if threads == 0:
         yield from map(function, items)
         return
-    pool = Pool(name, threads)
-    pending: deque[Future[R]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            del item
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.close()
-        pending.clear()
+    with contextlib.closing(Pool(name, threads)) as pool:
+        yield from pool.map(function, items, ahead=ahead)
 
 
 @atexit.register

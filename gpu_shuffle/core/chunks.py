@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -99,9 +99,10 @@ def chunks_of_batches(
                     left = round.steps
                     while left:
                         row_bytes = _row_bytes(round.block, list_row_bytes) + assemble.object_bytes
-                        steps = next(route.cut(left, int(session.chunk_bytes / row_bytes), assemble.max_batches))
-                        yield round, steps
-                        left = left[len(steps) :]
+                        cuts = route.cut(left, int(session.chunk_bytes / row_bytes), assemble.max_batches)
+                        for steps in islice(cuts, 1 if round.block.lists else None):  # Lists are measured anew.
+                            yield round, steps
+                            left = left[len(steps) :]
                 finally:
                     backend.fence()
                 del round
@@ -118,10 +119,13 @@ def chunks_of_batches(
         return batches
 
     threads = backend.gather_threads
-    with (
-        closing(work()) as items,
-        closing(ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")) as gathered,
-    ):
+    with ExitStack() as stack:
+        items = stack.enter_context(closing(work()))
+        if session.gatherers:  # The engine's own work takes up the cores just now.
+            gathered = session.gatherers.map(gather, items, ahead=threads + 1, first_here=True)
+        else:
+            gathered = ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")
+        stack.callback(gathered.close)
         yield from chain.from_iterable(gathered)
 
 

@@ -14,6 +14,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.backends.vectors import Array
 from gpu_shuffle.columns.recipe import Recipe
 from gpu_shuffle.common import checks
+from gpu_shuffle.common.threads import Pool
 from gpu_shuffle.orders.route import Route
 from gpu_shuffle.sources.scan import Scan
 
@@ -62,6 +63,8 @@ class Session(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.chunk_bytes = job.backend.chunk_bytes
+        self.gatherers: Pool | None = None
+        """Threads for every pass to gather on. Otherwise each pass starts its own, which can take milliseconds."""
 
     @abstractmethod
     def start(self) -> None:

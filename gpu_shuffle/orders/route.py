@@ -38,6 +38,8 @@ class Route:
         return even * self.schedule.geometry.batch_size + int(self._tail_places[step - even])
 
     def sizes(self, steps: range) -> list[int]:
+        if steps.stop <= self.schedule.even_steps:
+            return [self.schedule.geometry.batch_size] * len(steps)
         even = len(range(steps.start, min(steps.stop, self.schedule.even_steps)))
         tail: list[int] = self._tail_sizes[self._in_tail(steps)].tolist()
         return [self.schedule.geometry.batch_size] * even + tail

@@ -80,6 +80,8 @@ class BucketsSession(Session):
         self._spools = _Spools(spill_dir, budget.host_bytes // spools)
         self._stop = Stop()
         self._planner, self._mapper, self._reducer = (Pool(name, 1, self._stop) for name in ("plan", "map", "reduce"))
+        if threads := job.backend.gather_threads:
+            self.gatherers = Pool("gather", threads, self._stop)
         self._shelf: Future[Shelf] | None = None
         self._epochs: dict[tuple[object, ...], _InFlight] = {}
         self._wishes = 0
@@ -135,7 +137,7 @@ class BucketsSession(Session):
         self._stop.set()
         with self._lock:
             self._keep_only([])
-        for pool in (self._mapper, self._reducer, self._planner):
+        for pool in filter(None, (self._mapper, self._reducer, self._planner, self.gatherers)):
             pool.close()
         self._shelf = None
         spools, self._spools = self._spools, _Spools(self._spools.folder, 0, self._spools.spilled)
