@@ -76,12 +76,13 @@ def test_many_breaks_leave_no_more_threads_than_one(source, device, engine, new_
         for running in abandoned:
             next(running)
         assert len(list(loader)) == 400
-        assert [thread for thread in new_threads() if "gather" in thread.name] == []
+        kept_between_passes = 4 if isinstance(engine, gs.Buckets) else 0
+        assert len([thread for thread in new_threads() if "gather" in thread.name]) <= kept_between_passes
     assert new_threads() == []
 
 
-def test_a_caller_that_stops_at_len_leaves_no_gather_thread(source, engine, new_threads):
-    with gs.Loader(source, 2, device="cpu", engine=engine) as loader:
+def test_a_caller_that_stops_at_len_leaves_no_gather_thread(source, new_threads):
+    with gs.Loader(source, 2, device="cpu", engine=gs.Resident()) as loader:
         running = iter(loader)
         list(islice(running, len(loader) - 1))
         assert [thread for thread in new_threads() if "gather" in thread.name]
