@@ -75,7 +75,7 @@ def test_one_value_just_outside_its_range_is_noticed_anywhere(dtype, width):
                 assert backend.try_pack(layout, [lane], words) == (low <= value <= high or slots[0].straight)
 
 
-@pytest.mark.parametrize("width", [2, 13, 127, 128, 129, 1000])
+@pytest.mark.parametrize("width", [2, 3, 7, 13, 16, 255, 256, 257, 1000])
 def test_a_gather_writes_nothing_outside_its_slab(width):
     rng = np.random.default_rng(width)
     block, (_, matrix) = packed(rng, (Slot("int8"), Slot("float32", (width,), (width,))), 300)

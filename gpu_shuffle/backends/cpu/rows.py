@@ -1,7 +1,7 @@
 """Kernels that pack and gather fixed-width rows.
 
-Scalar columns pass through a tile in which each word of the row is a contiguous array, so that the
-shifts and masks vectorise. Matrices are handled a row at a time.
+Bit fields pass through a tile in which each word of the row is a contiguous array, so that the shifts
+and masks vectorise. Straight slots are copied a row at a time.
 """
 
 from collections.abc import Sequence
@@ -41,8 +41,8 @@ from gpu_shuffle.backends.layout import (
     padded,
 )
 
-_AHEAD = 32  # Rows between a prefetch and its use.
-_PREFETCHED_BYTES = 512  # Of one row; the hardware's own prefetcher takes over from there.
+_AHEAD_BYTES = 6144  # Between a prefetch and its use.
+_STAGED_BYTES = 1024  # The widest straight slot that passes through the tile.
 
 
 def pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.uint64]) -> None:
@@ -69,7 +69,7 @@ def try_pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.ui
 
 def gather(layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64], slab: NDArray[np.uint8]) -> None:
     tile_rows = _tile_rows(layout.words)
-    staged_bytes = max(_PREFETCHED_BYTES, 8 * len(layout.fields))
+    staged_bytes = max(_STAGED_BYTES, 8 * len(layout.fields))
     scratch = np.empty(LINE + tile_rows * (8 * layout.field_words + staged_bytes), np.uint8)
     source = address(words), layout.row_bytes, address(rows), len(rows)
     tables = address(layout.slot_table), len(layout.slots), address(layout.fields)
@@ -85,6 +85,11 @@ def take_rows(words: NDArray[np.uint64], rows: NDArray[np.int64], taken: NDArray
 def _tile_rows(words: int) -> int:
     """As many as stay in the first-level cache."""
     return min(128, max(8, 2048 // max(1, words) // 8 * 8))
+
+
+@helper
+def _rows_ahead(size: int) -> int:
+    return 1 + _AHEAD_BYTES // (size + LINE)
 
 
 @helper
@@ -196,39 +201,53 @@ def _gather(
     tile_words: int,
     tile_rows: int,
 ) -> None:
-    span, staged = min(row_bytes, _PREFETCHED_BYTES), tile_at + 8 * tile_rows * tile_words
+    staged, field_slots = tile_at + 8 * tile_rows * tile_words, 0
+    for index in range(slots):
+        field_slots += 1 - i64(slots_at + 48 * index)[STRAIGHT]
+    share = -(-tile_rows // max(1, field_slots))
     for first in range(0, count, tile_rows):
-        rows, filled = i64(rows_at + 8 * first), min(tile_rows, count - first)
+        rows, left = i64(rows_at + 8 * first), count - first
+        fetched = filled = min(tile_rows, left)
         for w in range(tile_words):
             word = u64(tile_at + 8 * tile_rows * w)
             for i in range(filled):
                 word[i] = u64(table + row_bytes * rows[i])[w]
-        fetched, share = filled, -(-tile_rows // slots)
         for index in range(slots):
-            # The next tile's rows are asked for between slots, so that memory works while this tile is unpacked.
-            stop = min(count - first, 2 * tile_rows, fetched + share)
-            while fetched < stop:
-                _prefetch_span(table + row_bytes * rows[fetched], span)
-                fetched += 1
             slot = i64(slots_at + 48 * index)
-            width, size = slot[WIDTH], slot[WIDTH] * slot[ITEMSIZE]
-            to = slab + padded_count * slot[BEFORE_GROUP] + count * slot[BEFORE_SLOT] + first * size
-            if slot[STRAIGHT] and size >= _PREFETCHED_BYTES:
-                for i in range(filled):
-                    row, later = rows[i], rows[min(i + 2, count - first - 1)]
-                    start = table + slot[START]
-                    _stream(to + i * size, start + row_bytes * row, size, start + row_bytes * later)
+            width, itemsize = slot[WIDTH], slot[ITEMSIZE]
+            to = slab + padded_count * slot[BEFORE_GROUP] + count * slot[BEFORE_SLOT] + first * width * itemsize
+            if slot[STRAIGHT]:
+                _copy_straight(to, table + slot[START], row_bytes, rows, filled, left, width * itemsize, staged)
                 continue
-            if not slot[STRAIGHT]:
-                for element in range(width):
-                    field = u64(fields_at + 32 * (slot[START] + element))
-                    word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
-                    _unpack(staged + element * slot[ITEMSIZE], slot[ITEMSIZE], width, word, filled, field)
-            else:
-                for i in range(filled):
-                    _copy_row(staged + i * size, table + row_bytes * rows[i] + slot[START], size)
-            _stream(to, staged, filled * size, staged)
+            # The next tile's words are asked for between slots, so that memory works while this tile is unpacked.
+            for _ in range(min(share, left - fetched, 2 * tile_rows - fetched)):
+                _prefetch_span(table + row_bytes * rows[fetched], 8 * tile_words)
+                fetched += 1
+            for element in range(width):
+                field = u64(fields_at + 32 * (slot[START] + element))
+                word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
+                _unpack(staged + element * itemsize, itemsize, width, word, filled, field)
+            _stream(to, staged, filled * width * itemsize, staged)
     finish_streaming()
+
+
+@helper
+def _copy_straight(
+    to: int, table: int, row_bytes: int, rows: Any, count: int, known: int, size: int, staged: int
+) -> None:
+    """`rows` has `known` entries, of which `count` are copied."""
+    ahead = _rows_ahead(size)
+    direct = size >= _STAGED_BYTES or size % LINE == 0 == to % LINE  # Else many lines would be written in parts.
+    for i in range(count):
+        row, later = table + row_bytes * rows[i], table + row_bytes * rows[min(i + ahead, known - 1)]
+        if direct:
+            _stream(to + i * size, row, size, later)
+            prefetch(later + size - 1)
+        else:
+            _prefetch_span(later, size)
+            _copy_row(staged + i * size, row, size)
+    if not direct:
+        _stream(to, staged, count * size, staged)
 
 
 @helper
@@ -251,7 +270,7 @@ def _unpack(to: int, itemsize: int, stride: int, word: Any, count: int, field: A
 @kernel
 def _take_rows(table: int, words: int, rows_at: int, count: int, to: int) -> None:
     rows, size = i64(rows_at), 8 * words
-    ahead = _AHEAD if size <= 2 * LINE else 8
+    ahead = _rows_ahead(size)
     for i in range(count if size else 0):
-        _prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _PREFETCHED_BYTES))
+        _prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _STAGED_BYTES))
         _copy_row(to + i * size, table + size * rows[i], size)
