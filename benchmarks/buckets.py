@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import time
+import warnings
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import gpu_shuffle as gs
 from benchmarks.common import BUILD, machine, spread, workload
 from benchmarks.contest.contestants import Task, torch_one_matrix
-from benchmarks.contest.worker import status_bytes
+from benchmarks.contest.memory import reset_peak, status_bytes
 from gpu_shuffle.common.checks import byte_count
 
 BATCH_SIZE = 25_000
@@ -25,7 +26,7 @@ def within_limit(folder: Path, limit: str, epochs: int) -> str:
     """Run in a fresh process. Idle means with the libraries and kernels loaded."""
     with loader_for(workload("tabular", 1000), limit) as small:
         deque(small, maxlen=0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    reset_peak()
     idle, seconds = status_bytes("VmRSS"), []
     with loader_for(folder, limit) as loader:
         rows = loader.num_rows
@@ -77,6 +78,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=5, help="of the speed comparison; 0 leaves it out")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     print(f"{machine()}, memory_limit {arguments.limit}")
     if arguments.repeats:
         speed(arguments.limit, arguments.repeats)

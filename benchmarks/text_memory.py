@@ -18,6 +18,7 @@ import pyarrow as pa
 
 import gpu_shuffle as gs
 from benchmarks.common import BUILD, machine
+from benchmarks.contest.memory import reset_peak, status_bytes
 from gpu_shuffle.common import checks
 
 CASES = ("lines", "csv.gz", "tokens", "windows")
@@ -68,18 +69,13 @@ def epoch(case: str, folder: Path, limit: int) -> None:
         raise SystemExit(f"{case}: the batches add up to {found:,}, not {right:,}.")
 
 
-def resident(field: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
-
-
 def measure_case(case: str, small: Path, large: Path, limit: int) -> None:
     epoch(case, small, limit)
     pa.default_memory_pool().release_unused()
-    idle, began = resident("VmRSS"), time.perf_counter()
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    idle, began = status_bytes("VmRSS"), time.perf_counter()
+    reset_peak()
     epoch(case, large, limit)
-    print(json.dumps({"peak": resident("VmHWM") - idle, "seconds": time.perf_counter() - began}))
+    print(json.dumps({"peak": status_bytes("VmHWM") - idle, "seconds": time.perf_counter() - began}))
 
 
 def main() -> None:

@@ -191,7 +191,7 @@ CONTESTANTS: dict[str, Callable[[Task], Epochs]] = {
     "read_table": read_table,
 }
 IMPORTS = {
-    "gpu_shuffle": "gpu_shuffle.loader",
+    "gpu_shuffle": "gpu_shuffle.loader gpu_shuffle.backends.cpu.backend",
     "Polars": "polars",
     "Merlin": "merlin.dataloader.torch",
     "Petastorm": "petastorm.pytorch",

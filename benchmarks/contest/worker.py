@@ -8,20 +8,15 @@ import sys
 import time
 import warnings
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.contest.contestants import CONTESTANTS, IMPORTS, Task, select, to_tensor
+from benchmarks.contest.memory import status_bytes
 
 _SLICES = 100
-
-
-def status_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
 def tensors(value: Any) -> tuple[torch.Tensor, ...]:
@@ -30,7 +25,8 @@ def tensors(value: Any) -> tuple[torch.Tensor, ...]:
 
 class Worker:
     def __init__(self, name: str, task: Task) -> None:
-        importlib.import_module(IMPORTS.get(name, "pyarrow.dataset"))
+        for module in IMPORTS.get(name, "pyarrow.dataset").split():
+            importlib.import_module(module)
         self.name, self.task, self.epochs, self.number = name, task, None, 0
         self.idle_bytes = status_bytes("VmRSS")
 

@@ -16,26 +16,8 @@ FILES = 8
 
 # The ids of ray_shuffling_data_loader's benchmark lie below these.
 _TABULAR_IDS = (
-    2385,
-    201,
-    201,
-    6,
-    19,
-    1441,
-    201,
-    22,
-    156,
-    1216,
-    9216,
-    88999,
-    941792,
-    9405,
-    83332,
-    828767,
-    945195,
-    3,
-    50,
-)
+    2385, 201, 201, 6, 19, 1441, 201, 22, 156, 1216, 9216, 88999, 941792, 9405, 83332, 828767, 945195, 3, 50
+)  # fmt: skip
 _CRITEO_IDS = np.geomspace(4, 10_000_000, 26).astype(int)
 
 Columns = dict[str, Any]

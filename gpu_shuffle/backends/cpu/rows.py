@@ -56,7 +56,7 @@ def try_pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.ui
     if layout.words > layout.field_words:
         words[:, layout.field_words :] = 0  # Padding must not carry stray memory into a cache file.
     if layout.field_words:
-        tile = np.empty((layout.field_words, 4 * _tile_rows(layout.field_words)), np.uint64)
+        tile = np.empty((layout.field_words, 2 * _tile_rows(layout.field_words)), np.uint64)
         if not _pack_fields(address(words), len(words), layout.words, *tables, address(tile), *tile.shape):
             return False
     row_bytes = words.view(np.uint8)
@@ -84,7 +84,7 @@ def take_rows(words: NDArray[np.uint64], rows: NDArray[np.int64], taken: NDArray
 
 def _tile_rows(words: int) -> int:
     """As many as stay in the first-level cache."""
-    return min(128, max(8, 2048 // max(1, words) // 8 * 8))
+    return min(256, max(8, 2048 // max(1, words) // 8 * 8))
 
 
 @helper
