@@ -20,7 +20,7 @@ from gpu_shuffle.sources.scan import Part
 
 log = logging.getLogger(__name__)
 
-_CPU_PIECE_BYTES = 8 << 20  # Packed while it is still in the cache.
+_CPU_PIECE_BYTES = 4 << 20  # Packed while it is still in the cache.
 _UPLOAD_PIECE_BYTES = 128 << 20  # Small pieces leave a GPU idle.
 _COLUMN_BYTES = 64 << 10  # Below this, Python's work on a column costs as much as decoding it.
 _MIN_PIECE_BYTES = 16 << 10

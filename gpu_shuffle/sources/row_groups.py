@@ -17,7 +17,7 @@ from gpu_shuffle.sources.scan import Segment
 from gpu_shuffle.sources.statistics import Statistics, chunk_statistics, constant_statistics
 
 _READ_BUFFER = 1 << 16
-_UNBUFFERED_PIECES = 8
+_UNBUFFERED_PIECES = 12
 _OLD_WRITER_SLACK = 100  # pyarrow reads this far past a chunk of parquet-mr 1.2.8 and earlier.
 _ITEM_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _UNKNOWN_STRING_BYTES = 64

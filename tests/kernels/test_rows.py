@@ -1,10 +1,13 @@
 """Packing and gathering on the CPU, against plain NumPy indexing."""
 
 import pickle
+import threading
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+from benchmarks.contest.memory import status_bytes
 from gpu_shuffle.backends import blocks
 from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.backends.cpu.rows import gather
@@ -116,3 +119,17 @@ def test_keys_are_grouped_by_uneven_intervals():
     groups = np.searchsorted(bounds, keys, side="right") - 1
     assert np.array_equal(order, np.argsort(groups, kind="stable"))
     assert np.array_equal(counts, np.bincount(groups, minlength=5))
+
+
+def test_any_thread_can_give_back_what_the_decoding_threads_freed():
+    def decode():
+        buffers = [pa.allocate_buffer(2 << 20) for _ in range(64)]
+        for buffer in buffers:
+            np.frombuffer(buffer, np.uint8).fill(1)
+
+    backend.trim()
+    before = status_bytes("VmRSS")
+    for work in (decode, backend.trim):
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    assert status_bytes("VmRSS") - before < 32 << 20

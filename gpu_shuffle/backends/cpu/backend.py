@@ -59,6 +59,7 @@ class CpuBackend:
 
     def trim(self) -> None:
         self._slabs.clear()
+        pa.allocate_buffer(64)  # mimalloc releases nothing for a thread that has never allocated.
         pa.default_memory_pool().release_unused()
         pa.system_memory_pool().release_unused()  # glibc keeps what threads freed, unless told.
 
