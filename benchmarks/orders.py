@@ -10,6 +10,7 @@ import gc
 import re
 import statistics
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -215,6 +216,7 @@ def main():
     parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine")
     parser.add_argument("--text", type=Path, default=Path("../shared/data/text"), help="the folder of real sentences")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "This loader repeats the shuffle")
     for name in [args.only] if args.only else parts:
         parts[name](args)
 

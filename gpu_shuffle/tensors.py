@@ -19,7 +19,7 @@ from gpu_shuffle.common.dtypes import as_bits
 from gpu_shuffle.core.chunks import Chunk, ChunkLists
 from gpu_shuffle.core.objects import python_lists
 
-_HANDFUL_TENSORS = 512  # Python looks for garbage after every 700 new objects.
+_HANDFUL_OBJECTS = 512  # Python looks for garbage after every 700 new objects.
 _MIN_HANDFUL = 8
 _STRING_BYTES = 64  # What Python adds to each.
 
@@ -52,7 +52,8 @@ class TensorAssembler:
     def __init__(self, recipe: Recipe) -> None:
         self._keys: list[Hashable] = list(recipe.members)
         self._members = list(recipe.members.values())
-        self._handful = max(_MIN_HANDFUL, _HANDFUL_TENSORS // len(self._members))
+        objects = 1 + sum(3 if isinstance(member.feature, ListFeature) else 1 for member in self._members)
+        self._handful = max(_MIN_HANDFUL, _HANDFUL_OBJECTS // objects)
         stored = [member for member in self._members if isinstance(member.feature, StoredFeature)]
         self._stored_slots = {slot for member in stored for slot in range(member.slots.start, member.slots.stop)}
         self.object_bytes = _STRING_BYTES * len(stored)

@@ -1,7 +1,8 @@
 """How `memory_limit` is shared out.
 
 At most three buckets are in memory at once: one being read, one being gathered from, and the end of the
-one before. They get half of the limit, the mapper a fifth, and the gathered batches an eighth.
+one before. Each aims at an eighth of the limit and may reach a sixth. The mapper gets a fifth, and the gathered
+batches an eighth. The rest is for what allocators keep.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ BUCKET_INDEX_BYTES = 24
 MAPPER_INDEX_BYTES = 80
 """For each row of a mapped block: its row number, place and bucket, in their several stages."""
 
-_BUCKET_SHARE, _MAPPER_SHARE, _BATCHES_SHARE, _SPOOLS_SHARE = 6, 5, 8, 8
+_BUCKET_SHARE, _MAPPER_SHARE, _BATCHES_SHARE, _SPOOLS_SHARE = 6, 5, 8, 32
+_USUAL_BUCKET_SHARE = 8
 _MAX_DEFAULT_LIMIT = 4 << 30
 _EASY_BUCKET_BYTES = 32 << 20  # Smaller buckets gather faster, but cut blocks into more pieces.
 _EASY_BUCKETS = 128
@@ -43,7 +45,7 @@ class Budget:
 
     def bucket_bytes(self, epoch_bytes: float) -> int:
         easy = self.limit if self.on_gpu else max(_EASY_BUCKET_BYTES, epoch_bytes / _EASY_BUCKETS)
-        return int(min(self.max_bucket_bytes, easy))
+        return int(min(self.limit // _USUAL_BUCKET_SHARE, easy))
 
     @property
     def max_bucket_bytes(self) -> int:
