@@ -128,6 +128,12 @@ def _run(future: Future[R], function: Callable[..., R], arguments: tuple[Any, ..
             del future  # The traceback holds this frame, which would close a reference cycle.
 
 
+def result_if_ready(future: Future[R] | None) -> R | None:
+    """None unless it has ended well."""
+    ready = future is not None and future.done() and not future.cancelled() and not future.exception()
+    return future.result() if future and ready else None
+
+
 def ordered_map(
     function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int, name: str
 ) -> Generator[R, None, None]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.backends.blocks import Block, concatenate
 from gpu_shuffle.common.checks import readable_bytes
-from gpu_shuffle.common.threads import Pool
+from gpu_shuffle.common.threads import Pool, result_if_ready
 from gpu_shuffle.engines.base import Engine, Job, Round, Session, Upcoming, Usage
 from gpu_shuffle.engines.loading import Loading
 from gpu_shuffle.engines.storage.cache import Cache
@@ -58,9 +58,8 @@ class _ResidentSession(Session):
         return [f"All packed rows, about {size}, stay on {self.job.backend.device}.", *cached]
 
     def usage(self) -> Usage:
-        table = self._table
-        loaded = table is not None and table.done() and not table.cancelled() and not table.exception()
-        return Usage(held=table.result().nbytes if table and loaded else 0)
+        table = result_if_ready(self._table)
+        return Usage(held=table.nbytes if table else 0)
 
     def close(self) -> None:
         self._pool.stop.set()

@@ -142,6 +142,7 @@ class _LocalStorage(Storage):
     def missing(self, path: str) -> str:
         parent, name = os.path.split(path)
         siblings = os.listdir(parent) if os.path.isdir(parent) and not _GLOB.search(name) else []
+        siblings = [other for other in siblings if not other.startswith(".")]
         return checks.suggestion(name, sorted(siblings)) if siblings else super().missing(path)
 
 

@@ -15,6 +15,8 @@ import pandas as pd
 import pytest
 
 import gpu_shuffle as gs
+from gpu_shuffle.common.threads import Stop
+from gpu_shuffle.engines.cluster.link import Link, LostError
 from tests.cluster import cases, support
 from tests.support import data
 
@@ -122,3 +124,14 @@ def test_losing_the_scheduler_is_an_error(tmp_path, blow, message):
             list(batches)
         process.kill()
         assert loader.state_dict()["step"] > 0
+
+
+def test_any_error_from_a_call_to_a_worker_that_has_left_counts_as_a_loss(client):
+    async def fail():
+        raise KeyError("as the scheduler does when a worker leaves during a scatter")
+
+    link = Link(client)
+    with pytest.raises(KeyError):
+        link.call(fail, link.workers(Stop()), Stop())
+    with pytest.raises(LostError, match="left the cluster"):
+        link.call(fail, ["tcp://127.0.0.1:1"], Stop())

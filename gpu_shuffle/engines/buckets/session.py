@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_shuffle.common.checks import readable_bytes
-from gpu_shuffle.common.threads import Pool, Stop
+from gpu_shuffle.common.threads import Pool, Stop, result_if_ready
 from gpu_shuffle.engines.base import Job, ReducingEngine, Round, Session, Upcoming, Usage
 from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, Budget
 from gpu_shuffle.engines.buckets.dealing import Dealer, DealtEpoch
@@ -34,7 +34,7 @@ class _InFlight:
         """False if it has finished without giving that route; one that is unfinished may still."""
         if not self.dealt.done():
             return True
-        dealt = None if self.dealt.cancelled() or self.dealt.exception() else self.dealt.result()
+        dealt = result_if_ready(self.dealt)
         return dealt is not None and dealt.route.key == route.key
 
     def cancel(self) -> None:
@@ -215,9 +215,7 @@ class BucketsSession(Session):
 
     def _reduce_first(self, flight: _InFlight) -> None:
         """Read the next epoch's first bucket, if that epoch is dealt, so that it starts with no wait."""
-        future = flight.dealt
-        ready = future.done() and not future.cancelled() and not future.exception()
-        if ready and flight.first_round is None and (dealt := future.result()):
+        if flight.first_round is None and (dealt := result_if_ready(flight.dealt)):
             flight.first_round = self._reducer.submit(dealt.reduce, 0)
 
 

@@ -175,12 +175,12 @@ class Link:
                 self.check_present(workers, stop)
                 roll_call = time.monotonic() + _ROLL_CALL_SECONDS
         value, error = outcome.result()
+        if error is None:
+            return value
+        self.check_present(workers, stop)  # A worker that leaves in mid-call can cause any error, even a KeyError.
         if isinstance(error, OSError | threaded.CancelledError | asyncio.CancelledError):
-            self.check_present(workers, stop)
             raise LostError(f"Dask lost a result or a connection ({error!r})") from error
-        if error is not None:
-            raise error
-        return value
+        raise error
 
     def check_present(self, workers: Collection[str], stop: Stop) -> None:
         if gone := set(workers) - set(self.workers(stop)):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_shuffle.common.checks import readable_bytes
-from gpu_shuffle.common.threads import Pool, Stop
+from gpu_shuffle.common.threads import Pool, Stop, result_if_ready
 from gpu_shuffle.engines.base import Job, ReducingEngine, Round, Session, Upcoming, Usage
 from gpu_shuffle.engines.cluster.buckets import Fetcher
 from gpu_shuffle.engines.cluster.link import Link
@@ -98,9 +98,8 @@ class ClusterSession(Session):
         ]
 
     def usage(self) -> Usage:
-        fetcher = self._fetcher
-        loaded = fetcher is not None and fetcher.done() and not fetcher.cancelled() and not fetcher.exception()
-        return Usage(held=fetcher.result().nbytes if fetcher and loaded else 0)
+        fetcher = result_if_ready(self._fetcher)
+        return Usage(held=fetcher.nbytes if fetcher else 0)
 
     def close(self) -> None:
         self._stop.set()
