@@ -1,6 +1,6 @@
 """List columns as matrices and as `Ragged`, beside the other ways to get the same batches.
 
-    python -m benchmarks.columns [--megabytes 128] [--repeats 5]
+    python -m benchmarks.columns [--megabytes 512] [--repeats 9]
 
 Figures are medians of interleaved epochs on the CPU, with the data already loaded and a consumer that
 does no work. Each contender's values are checked once before it is timed.
@@ -48,6 +48,7 @@ def compare(title: str, rows: int, contenders: dict[str, Epoch], repeats: int) -
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, epoch in contenders.items():
+            time.sleep(0.3)  # torch's threads spin for a while after their work.
             began = time.perf_counter()
             for _ in epoch():
                 pass
@@ -106,8 +107,8 @@ def ragged(folder: Path, nbytes: int, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=int, default=128, help="of values in each comparison")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--megabytes", type=int, default=512, help="of values in each comparison")
+    parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for width in BATCH_SIZES:

@@ -20,7 +20,7 @@ from gpu_shuffle.common import dtypes
 Range: TypeAlias = tuple[int, int] | None
 """A lane's least and greatest value, or None if it keeps all its bits."""
 
-_MAX_FIELDS_IN_SLOT = 4096
+MAX_FIELDS_IN_SLOT = 4096
 _GROUP_ALIGNMENT = 16
 
 # The columns of `Layout.fields`, a uint64 table with a row for each bit field.
@@ -49,7 +49,7 @@ class Slot:
     @cached_property
     def straight(self) -> bool:
         little_to_gain = self.dtype in dtypes.FLOATS or self.itemsize == 1
-        return self.width != 1 and (little_to_gain or not 0 < self.width <= _MAX_FIELDS_IN_SLOT)
+        return self.width != 1 and (little_to_gain or not 0 < self.width <= MAX_FIELDS_IN_SLOT)
 
     @cached_property
     def ranged(self) -> bool:

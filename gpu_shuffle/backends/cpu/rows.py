@@ -32,6 +32,7 @@ from gpu_shuffle.backends.layout import (
     BEFORE_SLOT,
     ITEMSIZE,
     MASK,
+    MAX_FIELDS_IN_SLOT,
     SHIFT,
     START,
     STRAIGHT,
@@ -69,7 +70,7 @@ def try_pack(layout: Layout, lanes: Sequence[NDArray[Any]], words: NDArray[np.ui
 
 def gather(layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64], slab: NDArray[np.uint8]) -> None:
     tile_rows = _tile_rows(layout.words)
-    staged_bytes = max(_STAGED_BYTES, 8 * len(layout.fields))
+    staged_bytes = max(_STAGED_BYTES, 8 * min(len(layout.fields), MAX_FIELDS_IN_SLOT))
     scratch = np.empty(LINE + tile_rows * (8 * layout.field_words + staged_bytes), np.uint8)
     source = address(words), layout.row_bytes, address(rows), len(rows)
     tables = address(layout.slot_table), len(layout.slots), address(layout.fields)
@@ -83,8 +84,8 @@ def take_rows(words: NDArray[np.uint64], rows: NDArray[np.int64], taken: NDArray
 
 
 def _tile_rows(words: int) -> int:
-    """As many as stay in the first-level cache."""
-    return min(256, max(8, 2048 // max(1, words) // 8 * 8))
+    """As many as stay in the first-level cache, but enough to pay for visiting each slot."""
+    return min(256, max(64, 2048 // max(1, words) // 8 * 8))
 
 
 @helper

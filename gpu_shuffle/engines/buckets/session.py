@@ -117,7 +117,7 @@ class BucketsSession(Session):
             self._reduce_first(later[0])
 
     def lengths(self, index: int) -> NDArray[np.int64]:
-        return self._loaded().result().lengths(self.job.backend, index)
+        return self._loaded().result().lengths(index)
 
     def explain(self) -> list[str]:
         budget, packed, epochs = self._budget, self.job.packed_bytes, self._settings.max_concurrent_epochs

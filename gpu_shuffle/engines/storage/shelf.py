@@ -49,8 +49,10 @@ class Shelf:
     def nbytes(self) -> int:
         return self.words.size + sum(part.offsets.size + part.values.size for part in self.lists)
 
-    def lengths(self, backend: Backend, index: int) -> NDArray[np.int64]:
-        return np.diff(read_array(backend, self.lists[index].offsets, np.int64, [self.num_rows + 1]))
+    def lengths(self, index: int) -> NDArray[np.int64]:
+        offsets = np.empty(self.num_rows + 1, np.int64)  # Not from the back end, whose pools would keep it.
+        self.lists[index].offsets.read_into(as_bytes(offsets))
+        return np.diff(offsets)
 
     def blocks(self, backend: Backend, max_rows: int, max_list_bytes: int) -> Iterator[Block]:
         """Every row, on the device, in blocks of at least one row. Call `next` inside `background()`."""
