@@ -118,13 +118,13 @@ def chunks_of_batches(
         list_row_bytes = sum(part.allocated_bytes for part in lists) / len(rows)
         return batches
 
-    threads = backend.gather_threads
+    threads, ahead = backend.gather_threads, session.chunks_ahead(route)
     with ExitStack() as stack:
         items = stack.enter_context(closing(work()))
         if session.gatherers:  # The engine's own work takes up the cores just now.
-            gathered = session.gatherers.map(gather, items, ahead=threads + 1, first_here=True)
+            gathered = session.gatherers.map(gather, items, ahead=ahead, first_here=True)
         else:
-            gathered = ordered_map(gather, items, threads=threads, ahead=threads + 1, name="gather")
+            gathered = ordered_map(gather, items, threads=threads, ahead=ahead, name="gather")
         stack.callback(gathered.close)
         yield from chain.from_iterable(gathered)
 

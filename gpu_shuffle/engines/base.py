@@ -70,6 +70,10 @@ class Session(ABC):
     def start(self) -> None:
         """Begin loading in the background, if that has not begun."""
 
+    def chunks_ahead(self, route: Route) -> int:
+        """How many chunks may be gathered beyond the one handed out."""
+        return self.job.backend.gather_threads + 1
+
     def prepare(self, route: Callable[[], Route], upcoming: Upcoming) -> None:  # noqa: B027 - Only a hint.
         """The next pass will take this route. It returns at once; planning can be slow."""
 

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpu_shuffle as gs
+from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.engines.buckets.dealing import Dealer
 from gpu_shuffle.engines.storage.fan import Fan
 from gpu_shuffle.engines.storage.tapes import Spool
@@ -282,3 +284,12 @@ def test_a_fan_writes_to_no_file_that_took_its_closed_spools_descriptor(tmp_path
             fan.append(*piece)
         os.close(number)
     assert (tmp_path / "other").read_bytes() == b""
+
+
+def test_large_batches_are_gathered_only_one_ahead(tmp_path, monkeypatch):
+    gathered, gather = [], CpuBackend.gather
+    monkeypatch.setattr(CpuBackend, "gather", lambda *arguments: gathered.append(1) or gather(*arguments))
+    with gs.Loader(data.keys(tmp_path, 40_000), 4000, device="cpu", engine=gs.Buckets(memory_limit="1MB")) as loader:
+        for taken, _ in enumerate(loader, 1):
+            time.sleep(0.01)
+            assert len(gathered) <= taken + 1

@@ -59,6 +59,10 @@ class Budget:
         in_flight = job.backend.gather_threads + 4
         return min(job.backend.chunk_bytes, self.limit // (_BATCHES_SHARE * in_flight))
 
+    def batches_ahead(self, batch_bytes: float) -> int:
+        """The caller holds two batches as it takes the next. At least one more is made, so that training overlaps."""
+        return max(1, int(self.limit / _BATCHES_SHARE / max(1.0, batch_bytes)) - 2)
+
     def check_batch(self, rows: int, nbytes: float) -> None:
         """A bucket holds at least one batch, of `nbytes` with its index."""
         if nbytes > self.max_bucket_bytes:

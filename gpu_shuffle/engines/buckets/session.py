@@ -116,6 +116,11 @@ class BucketsSession(Session):
         if later:
             self._reduce_first(later[0])
 
+    def chunks_ahead(self, route: Route) -> int:
+        recipe = self.job.recipe
+        batch_bytes = route.sizes(range(1))[0] * (recipe.guess.unpacked_row_bytes + recipe.list_row_bytes)
+        return min(super().chunks_ahead(route), self._budget.batches_ahead(batch_bytes))
+
     def lengths(self, index: int) -> NDArray[np.int64]:
         return self._loaded().result().lengths(index)
 
