@@ -108,7 +108,7 @@ def test_num_reducers_is_a_minimum(make, dealing):
     list(make(num_reducers=7, max_concurrent_epochs=1))
     assert dealing.buckets[0] == 7
     list(make(num_reducers=7, max_concurrent_epochs=1, memory_limit="200kB"))
-    assert dealing.buckets[0] == 20
+    assert dealing.buckets[0] == 29  # An eighth of the limit holds 7 of the 200 batches, at 32 bytes a row.
 
 
 def test_files_are_decoded_once_and_a_large_row_group_in_parts(make, monkeypatch):
