@@ -72,6 +72,13 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return offsets
 
 
+def release_host_memory() -> None:
+    """Give the system back what decoding has freed."""
+    pa.allocate_buffer(64)  # mimalloc releases nothing for a thread that has never allocated.
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()  # glibc keeps what threads freed, unless told.
+
+
 def _view(buffer: pa.Buffer | None, dtype: Any, first: int, count: int) -> NDArray[Any]:
     if count == 0 or buffer is None:
         return np.empty(0, dtype)

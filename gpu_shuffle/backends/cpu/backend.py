@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from gpu_shuffle.backends.arrow import release_host_memory
 from gpu_shuffle.backends.cpu import frames, indices, lists, memory, values
 from gpu_shuffle.backends.cpu import rows as row_kernels
 from gpu_shuffle.backends.layout import Layout
@@ -59,9 +59,7 @@ class CpuBackend:
 
     def trim(self) -> None:
         self._slabs.clear()
-        pa.allocate_buffer(64)  # mimalloc releases nothing for a thread that has never allocated.
-        pa.default_memory_pool().release_unused()
-        pa.system_memory_pool().release_unused()  # glibc keeps what threads freed, unless told.
+        release_host_memory()
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         count = math.prod(shape) if isinstance(shape, tuple) else shape

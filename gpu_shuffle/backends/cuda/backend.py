@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.arrow import from_arrow
+from gpu_shuffle.backends.arrow import from_arrow, release_host_memory
 from gpu_shuffle.backends.blocks import fitting_layout
 from gpu_shuffle.backends.cuda import indices, libraries, lists, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
@@ -70,6 +70,7 @@ class CudaBackend:
 
     def trim(self) -> None:
         self._memory.trim()
+        release_host_memory()
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return cp.empty(shape, dtype)
