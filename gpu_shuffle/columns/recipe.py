@@ -99,12 +99,13 @@ class Recipe:
             lanes += own_lanes
             lists += own_lists
         rows = vectors[self.inputs[0]].size
-        layout = self.guess
-        words = backend.empty((rows, layout.words), np.uint64) if room is None else room
-        if not (self.guess_is_complete and backend.try_pack(layout, lanes, words)):
-            layout = fitting_layout(self.guess, lanes)
-            words = backend.empty((rows, layout.words), np.uint64)
-            backend.pack(layout, lanes, words)
+        if self.guess_is_complete:
+            words = backend.empty((rows, self.guess.words), np.uint64) if room is None else room
+            if backend.try_pack(self.guess, lanes, words):
+                return Block(self.guess, words, tuple(lists), frozenset(notes))
+        layout = fitting_layout(self.guess, lanes)
+        words = backend.empty((rows, layout.words), np.uint64)
+        backend.pack(layout, lanes, words)
         return Block(layout, words, tuple(lists), frozenset(notes))
 
     def release(self) -> None:
