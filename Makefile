@@ -15,7 +15,8 @@ test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m slow
 
 # The real RAPIDS packages (4.5 GB) over the simulated device. Every line of backends/cuda must run.
-RAPIDS_TESTS := tests/simulation tests/cuda tests/behaviour $(wildcard tests/cluster/test_rapids.py)
+RAPIDS_TESTS = tests/simulation/test_names.py tests/backends/cuda/test_compiling.py \
+	$(shell $(PYTHON) -c 'from tests.gpu_check import suite; print(*suite())')
 test-rapids: .venv-rapids/.ready
 	$(RAPIDS)/mypy --cache-dir .mypy_cache/rapids --follow-imports silent gpu_shuffle/backends/cuda
 	$(RAPIDS)/python -m pytest -q -n 2 -m "not slow" $(RAPIDS_TESTS) \

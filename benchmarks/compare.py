@@ -59,13 +59,14 @@ def task_for(case: Case, scale: float) -> tuple[dict[str, Any], int]:
 def run_case(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     task, rows = task_for(CASES[name], arguments.scale)
     peers = list(PEERS) if arguments.peers and name == "tabular" else []
-    loaders = [OURS, *HAND_WRITTEN, "Polars", *peers]
+    ours = [OURS, *(f"{OURS} at {commit}" for commit in arguments.beside)]
+    loaders = [*ours, *HAND_WRITTEN, "Polars", *peers]
     jobs = dict.fromkeys([*loaders, *YARDSTICKS], (task, rows))
     if name == "tabular":
         jobs[f"{OURS}: ten times the rows"] = task_for(CASES[name]._replace(times_the_rows=10), arguments.scale)
     samples: dict[str, dict[str, list[float]]] = {label: defaultdict(list) for label in jobs}
     for _ in range(FRESH_PROCESSES - 1 if name == "tabular" else 0):
-        for label in (OURS, "read_table"):
+        for label in (*ours, "read_table"):
             with contestant(label, task) as ask:
                 samples[label]["first_batch_seconds"].append(ask("first_batch"))
     with ExitStack() as stack:
@@ -83,7 +84,7 @@ def run_case(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         for label, ask in asks.items():
             samples[label]["peak_bytes"].append(ask("peak_bytes"))
         for _ in range(FRESH_PROCESSES):
-            for label in (OURS, "read_table"):
+            for label in (*ours, "read_table"):
                 samples[label]["first_batch_again_seconds"].append(asks[label]("first_batch"))
         for label in loaders:
             samples[label]["share_waiting"].append(asks[label]("waiting"))
@@ -108,6 +109,11 @@ def _ratios(results: dict[str, Any], decoded_bytes: int) -> dict[str, float]:
         **{f"speed to {other}": ratio(other) for other in results if other not in (OURS, "read_table", *HAND_WRITTEN)},
         "first batch to read_table, in a fresh process": ratio("read_table", "first_batch_seconds"),
         "first batch to read_table, again": ratio("read_table", "first_batch_again_seconds"),
+        **{
+            f"first batch to {other}, again": ratio(other, "first_batch_again_seconds")
+            for other in results
+            if other.startswith(f"{OURS} at ")
+        },
         "peak memory to decoded size": results[OURS]["peak_bytes"]["median"] / decoded_bytes,
     }
 
@@ -136,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", action="store_true", help=f"also install and run {', '.join(PEERS)} on tabular")
+    parser.add_argument("--beside", nargs="+", default=[], metavar="COMMIT", help="also run these commits' loaders")
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--scale", type=float, default=1.0, help="of each workload's rows")
     parser.add_argument("--out", type=Path, default=BUILD / "benchmark", help="gets .json and .png added")

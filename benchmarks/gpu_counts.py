@@ -19,7 +19,6 @@ from tests import simulation
 
 PACKAGE = str(Path(gs.__file__).parent)
 CASES = ("tabular", 1024), ("tabular", 25_000), ("tabular", 250_000), ("skip-gram", 25_000), ("tokens", 1024)
-INDEX_BYTES = 32  # An index is written, read and rewritten by the permutation, and read by the gather.
 
 
 def python_calls(batches: Iterable[object]) -> int:
@@ -50,11 +49,11 @@ def epoch(name: str, batch_size: int, rows: int) -> list[str]:
         counts = simulation.machine.counts
         counts.clear()
         calls, steps = python_calls(loader), len(loader)
-        on_device = (loader.stats()["bytes_held"] + written) / rows + INDEX_BYTES
+        on_device = (loader.stats()["bytes_held"] + written) / rows
         per_batch = [counts["launches"], counts["allocations"], counts["host_waits"], calls]
         over_the_bus = (counts["bytes_to_device"] + counts["bytes_to_host"]) / rows
     figures = [f"{total / steps:.3g}" for total in per_batch]
-    return [name, f"{batch_size:,}", *figures, "not counted" if columns else f"{on_device:.0f}", f"{over_the_bus:.0f}"]
+    return [name, f"{batch_size:,}", *figures, "not counted" if columns else f"{on_device:.0f}", f"{over_the_bus:.2g}"]
 
 
 def registers() -> None:
@@ -66,6 +65,18 @@ def registers() -> None:
         for name in sorted(usages[0])
     ]
     print_table(["Registers", *nvrtc.ARCHITECTURES, "Stack and spills"], rows)
+
+
+def machine_code(rows: int) -> None:
+    from tests.simulation import nvrtc  # noqa: PLC0415 - It needs cuda-bindings.
+
+    lines = []
+    for name, count in (("tabular", rows), ("skip-gram", rows), ("embeddings", 1000)):
+        compiled = nvrtc.generated_for(workload(name, count))
+        code, usage = compiled.instructions("gather_rows"), compiled.usage["gather_rows"]
+        moves = [sum(one.startswith(kind) for one in code) for kind in ("LDG", "STG")]
+        lines.append([name, *map(str, [len(code), *moves, *usage])])
+    print_table(["Generated for", "Instructions", "Global loads", "Global stores", "Registers", "Spills"], lines)
 
 
 def print_table(head: list[str], rows: list[list[str]]) -> None:
@@ -83,6 +94,7 @@ def main() -> None:
     with simulation.installed():
         print_table(head, [epoch(name, batch_size, rows) for name, batch_size in CASES])
     if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+        machine_code(rows)
         registers()
     else:
         print("Registers were not counted: cuda-bindings is not installed.")

@@ -23,7 +23,8 @@ from torch.utils.data import DataLoader
 import gpu_shuffle as gs
 from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.cli.options import table
-from gpu_shuffle.orders.schedule import Geometry
+from gpu_shuffle.orders.schedule import Batching
+from gpu_shuffle.rows import from_arrow
 
 POOL = 100
 BATCH_SIZE = 64
@@ -61,8 +62,15 @@ class DecodedRows:
         }
         self.columns["target"] = (self.columns["source"] * rng.uniform(0.7, 1, num_rows)).astype(np.int64)
 
-    def read(self, column):
-        return (pa.array(piece) for piece in np.array_split(self.columns[column], 1 + self.num_rows // 2**21))
+    def type_of(self, column):
+        return pa.from_numpy_dtype(self.columns[column].dtype)
+
+    def backend(self, positions=0):
+        return CpuBackend(1)
+
+    def vectors(self, backend, projection):
+        pieces = np.array_split(self.columns[projection.column], 1 + self.num_rows // 2**21)
+        return (from_arrow(pa.array(piece)) for piece in pieces)
 
     def lengths(self, key):
         return self.columns[key]
@@ -90,13 +98,13 @@ ORDERS = {  # Each with whether it gives every row once.
 
 
 def planning(args):
-    clock, backend, geometry = CLOCKS[args.clock], CpuBackend(1), Geometry(BATCH_SIZE, 1, False)
+    clock, backend, batching = CLOCKS[args.clock], CpuBackend(1), Batching(BATCH_SIZE, 1, False)
     size = args.rows // BATCH_SIZE * BATCH_SIZE
     rows, seconds = DecodedRows(size), defaultdict(list)
 
     def epoch_rows(planner, epoch):
-        plan = planner(epoch, geometry)
-        plan.schedule(geometry)
+        plan = planner(epoch, batching)
+        plan.schedule(batching)
         # In pieces, as engines ask: closed-form plans do their work only now.
         starts = range(0, plan.size, 2**16)
         return [plan.rows_at(backend, np.arange(first, min(first + 2**16, plan.size))) for first in starts]
@@ -174,6 +182,16 @@ def waste(lengths, order, batch_size):
     return f"{1 - sum(own.sum() for own in lengths.values()) / cells:.1%}"
 
 
+def waste_on_ranks(lengths, order, world_size):
+    """Each step lasts as long as its largest batch."""
+    source, cells = pa.table({"a": lists_of(lengths, np.random.default_rng(0))}), []
+    settings = {"columns": {"a": gs.Padded("a")}, "order": order, "world_size": world_size, "device": "cpu"}
+    for rank in range(world_size):
+        with gs.Loader(source, BATCH_SIZE, rank=rank, **settings) as loader:
+            cells.append([batch["a"].values.numel() for batch in loader])
+    return 1 - lengths.sum() / (world_size * np.max(cells, axis=0).sum())
+
+
 def word_counts(texts):
     return np.array([len(re.findall(r"\w+|[^\w\s]", text)) for text in texts])
 
@@ -204,6 +222,9 @@ def padding(args):
         )
         lines.append((name, f"{len(longest):,}", *wastes))
     print(f"Padding, in batches of {BATCH_SIZE}\n{table(lines, right=range(1, 6))}\n")
+    for aligned in (False, True):
+        share = waste_on_ranks(data["log-normal, sigma 0.7"]["a"], gs.ByLength("a", align_ranks=aligned), 8)
+        print(f"Padding and waiting on 8 ranks, sigma 0.7, align_ranks={aligned}: {share:.1%}")
 
 
 def main():

@@ -21,9 +21,10 @@ from benchmarks.common import BUILD, machine
 from benchmarks.contest.memory import reset_peak, status_bytes
 from gpu_shuffle.common import checks
 
-CASES = ("lines", "csv.gz", "tokens", "windows")
+CASES = ("lines", "csv.gz", "tokens", "windows", "long-windows")
 WORDS = [f"w{index:x}" * (1 + index % 3) for index in range(5000)]
-WINDOW = 256
+WINDOWS = {"windows": (256, 32), "long-windows": (2**18, 2)}
+"""Their length and batch size."""
 
 
 def write(folder: Path, size: int) -> dict[str, int]:
@@ -57,11 +58,13 @@ def epoch(case: str, folder: Path, limit: int) -> None:
     source, columns, batch_size = folder / ("rows.csv.gz" if case == "csv.gz" else "lines.txt"), None, 512
     if case == "tokens":
         columns = {"ids": gs.Padded("text", tokenizer=tokenizer)}
-    elif case == "windows":
-        source, batch_size = gs.Windows(source, "text", WINDOW, tokenizer=tokenizer), 32
+    length, rows = WINDOWS.get(case, (1, 1))
+    length = min(length, facts["words"] // 2)  # The small file has few words.
+    if case in WINDOWS:
+        source, batch_size = gs.Windows(source, "text", length, tokenizer=tokenizer), rows
     measure, right = {
         "tokens": (lambda batch: int(batch["ids"].values.sum()), facts["ids"]),
-        "windows": (lambda batch: batch["input"].numel(), (facts["words"] - 1) // WINDOW * WINDOW),
+        **dict.fromkeys(WINDOWS, (lambda batch: batch["input"].numel(), (facts["words"] - 1) // length * length)),
     }.get(case, (lambda batch: sum(map(len, batch["text"])), facts["letters"]))
     with gs.Loader(source, batch_size, columns=columns, device="cpu", engine=gs.Buckets(memory_limit=limit)) as loader:
         found = sum(map(measure, loader))
@@ -98,7 +101,9 @@ def main() -> None:
         command = [sys.executable, "-m", "benchmarks.text_memory", *sys.argv[1:], "--measure", case]
         result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         peak, rate = result["peak"], checks.readable_bytes(facts["letters"] / result["seconds"])
-        print(f"{case:<8} peak {checks.readable_bytes(peak):>8} above idle, {peak / limit:4.0%} of the limit, {rate}/s")
+        print(
+            f"{case:<12} peak {checks.readable_bytes(peak):>8} above idle, {peak / limit:4.0%} of the limit, {rate}/s"
+        )
         over += [case] * (peak > limit)
     if over:
         raise SystemExit(f"Over the limit: {', '.join(over)}.")

@@ -5,18 +5,25 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpu_shuffle.columns.categories import vocabulary as vocabulary
-    from gpu_shuffle.columns.specs import Category as Category
-    from gpu_shuffle.columns.specs import Column as Column
-    from gpu_shuffle.columns.specs import Padded as Padded
-    from gpu_shuffle.columns.specs import Ragged as Ragged
-    from gpu_shuffle.columns.specs import Stack as Stack
-    from gpu_shuffle.datasets import ShufflingDataset as ShufflingDataset
+    from gpu_shuffle.columns.base import Spec as Spec
+    from gpu_shuffle.columns.category import Category as Category
+    from gpu_shuffle.columns.column import Column as Column
+    from gpu_shuffle.columns.padded import Padded as Padded
+    from gpu_shuffle.columns.padded import PaddedBatch as PaddedBatch
+    from gpu_shuffle.columns.ragged import Ragged as Ragged
+    from gpu_shuffle.columns.ragged import RaggedBatch as RaggedBatch
+    from gpu_shuffle.columns.stack import Stack as Stack
+    from gpu_shuffle.columns.vocabularies import vocabulary as vocabulary
+    from gpu_shuffle.compat.datasets import ShufflingDataset as ShufflingDataset
+    from gpu_shuffle.compat.torch_datasets import TorchShufflingDataset as TorchShufflingDataset
+    from gpu_shuffle.engines.base import Engine as Engine
     from gpu_shuffle.engines.buckets.engine import Buckets as Buckets
     from gpu_shuffle.engines.cluster.engine import Cluster as Cluster
+    from gpu_shuffle.engines.cluster.launch import launch as launch
     from gpu_shuffle.engines.resident import Resident as Resident
-    from gpu_shuffle.launching import launch as launch
+    from gpu_shuffle.loader import BatchInfo as BatchInfo
     from gpu_shuffle.loader import Loader as Loader
+    from gpu_shuffle.orders.base import Order as Order
     from gpu_shuffle.orders.base import Sequential as Sequential
     from gpu_shuffle.orders.base import Shuffle as Shuffle
     from gpu_shuffle.orders.by_length import ByLength as ByLength
@@ -24,12 +31,12 @@ if TYPE_CHECKING:
     from gpu_shuffle.orders.lanes import Lanes as Lanes
     from gpu_shuffle.orders.stratified import Stratified as Stratified
     from gpu_shuffle.orders.weighted import Weighted as Weighted
-    from gpu_shuffle.sources.parquet import Parquet as Parquet
-    from gpu_shuffle.sources.splits import split as split
+    from gpu_shuffle.sources.derived.splits import split as split
+    from gpu_shuffle.sources.derived.windows import Windows as Windows
+    from gpu_shuffle.sources.parquet.source import Parquet as Parquet
+    from gpu_shuffle.sources.scan import Source as Source
     from gpu_shuffle.sources.text.csv import Csv as Csv
     from gpu_shuffle.sources.text.lines import Text as Text
-    from gpu_shuffle.sources.windows import Windows as Windows
-    from gpu_shuffle.torch_datasets import TorchShufflingDataset as TorchShufflingDataset
 
 __version__ = "0.1.0"
 
@@ -37,26 +44,33 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Names load on first use, so that a program pays only for the libraries that it needs.
 _MODULES = {
-    "columns.categories": ("vocabulary",),
-    "columns.specs": ("Category", "Column", "Padded", "Ragged", "Stack"),
-    "datasets": ("ShufflingDataset",),
+    "columns.base": ("Spec",),
+    "columns.category": ("Category",),
+    "columns.column": ("Column",),
+    "columns.padded": ("Padded", "PaddedBatch"),
+    "columns.ragged": ("Ragged", "RaggedBatch"),
+    "columns.stack": ("Stack",),
+    "columns.vocabularies": ("vocabulary",),
+    "compat.datasets": ("ShufflingDataset",),
+    "compat.torch_datasets": ("TorchShufflingDataset",),
+    "engines.base": ("Engine",),
     "engines.buckets.engine": ("Buckets",),
     "engines.cluster.engine": ("Cluster",),
+    "engines.cluster.launch": ("launch",),
     "engines.resident": ("Resident",),
-    "launching": ("launch",),
-    "loader": ("Loader",),
-    "orders.base": ("Sequential", "Shuffle"),
+    "loader": ("BatchInfo", "Loader"),
+    "orders.base": ("Order", "Sequential", "Shuffle"),
     "orders.by_length": ("ByLength",),
     "orders.custom": ("Custom",),
     "orders.lanes": ("Lanes",),
     "orders.stratified": ("Stratified",),
     "orders.weighted": ("Weighted",),
-    "sources.parquet": ("Parquet",),
-    "sources.splits": ("split",),
+    "sources.derived.splits": ("split",),
+    "sources.derived.windows": ("Windows",),
+    "sources.parquet.source": ("Parquet",),
+    "sources.scan": ("Source",),
     "sources.text.csv": ("Csv",),
     "sources.text.lines": ("Text",),
-    "sources.windows": ("Windows",),
-    "torch_datasets": ("TorchShufflingDataset",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)  # noqa: PLE0605

@@ -1,31 +1,30 @@
 """The loader."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from gpu_shuffle import wrappers
 from gpu_shuffle.backends.choice import Device
-from gpu_shuffle.columns.binding import specs_of
-from gpu_shuffle.columns.recipe import Recipe
-from gpu_shuffle.columns.specs import Spec
+from gpu_shuffle.columns.base import Spec
+from gpu_shuffle.columns.encoder import RowEncoder, specs_of
+from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.core.passes import Binding, Pass
-from gpu_shuffle.core.router import Dealing
-from gpu_shuffle.core.runtime import Runtime
-from gpu_shuffle.core.stream import BatchStream
+from gpu_shuffle.common.folders import make_folder
 from gpu_shuffle.engines.base import Engine
+from gpu_shuffle.iteration.iterator import ActivePass, BatchIterator
+from gpu_shuffle.iteration.planner import Sampling
+from gpu_shuffle.iteration.runtime import Runtime
+from gpu_shuffle.iteration.stream import BatchStream
 from gpu_shuffle.orders.base import Order, Shuffle
-from gpu_shuffle.orders.route import Route
+from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.outputs import data_loaders
+from gpu_shuffle.outputs.tensors import TensorAssembler
 from gpu_shuffle.sources.opening import open_source
-from gpu_shuffle.tensors import TensorAssembler
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class TorchStream(BatchStream, IterableDataset[Any]):
     """A stream of tensors, which `DataLoader(..., batch_size=None)` accepts."""
 
     def __iter__(self) -> Iterator[Any]:
-        wrappers.check_data_loaders(self, self._dealing)
+        data_loaders.check_data_loaders(self, self._sampling)
         return BatchStream.__iter__(self)
 
     @property
@@ -58,9 +57,9 @@ class TorchStream(BatchStream, IterableDataset[Any]):
         """Where batches live."""
         return torch.device(self._runtime.device_name)
 
-    def _bind(self, new_pass: Pass) -> Binding | None:
-        wrappers.check_not_in_worker()
-        return super()._bind(new_pass)
+    def _begin_pass(self, new_pass: BatchIterator) -> ActivePass | None:
+        data_loaders.check_not_in_worker()
+        return super()._begin_pass(new_pass)
 
 
 class Loader(TorchStream):
@@ -69,7 +68,8 @@ class Loader(TorchStream):
     Parameters
     ----------
     source
-        A path, folder, glob or URL, a list of them, a frame, or `Parquet`, `Csv`, `Text` or `Windows`.
+        A path, folder, glob or URL, a list of them, a frame, a dict of arrays, or `Parquet`, `Csv`, `Text`
+        or `Windows`.
     batch_size
         Rows in each rank's batch.
     columns
@@ -108,41 +108,18 @@ class Loader(TorchStream):
         engine: Engine | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        dealing = Dealing(batch_size, Shuffle() if order is None else order, seed, drop_last, rank, world_size)
-        _check_transform(transform)
+        sampling = Sampling(batch_size, Shuffle() if order is None else order, seed, drop_last, rank, world_size)
+        if transform is not None:
+            checks.function("transform", transform, "batch", "info")
         self._user_transform = transform
-        chosen, cache = Device.choose(device), _cache_folder(cache_dir)
-        scan = open_source(source, cache)
-        recipe = Recipe(specs_of(columns, scan), scan)
-        super().__init__(Runtime(scan, recipe, chosen, engine, cache), dealing, TensorAssembler(recipe))
+        chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
+        scan = open_source(source, cache, chosen.open_if_settled)
+        encoder = RowEncoder(specs_of(columns, scan), scan)
+        super().__init__(Runtime(scan, encoder, chosen, engine, cache), sampling, TensorAssembler(encoder))
 
-    def _transform(self, route: Route, first_step: int) -> Callable[[Any, int], Any] | None:
-        transform, seed, device = self._user_transform, self._dealing.seed, self.device
+    def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
+        transform, seed, device = self._user_transform, self._sampling.seed, self.device
         if transform is None:
             return None
-        epoch, steps, rank = route.epoch, first_step + route.steps, route.rank
+        epoch, steps, rank = rank_plan.epoch, first_step + rank_plan.steps, rank_plan.rank
         return lambda batch, step: transform(batch, BatchInfo(epoch, first_step + step, steps, rank, seed, device))
-
-
-def _check_transform(transform: Any) -> None:
-    if transform is None:
-        return
-    try:
-        inspect.signature(transform).bind("batch", "info")
-    except TypeError:
-        raise TypeError(f"transform must be a function of (batch, info), got {transform!r}.") from None
-    except ValueError:
-        pass  # A built-in may have no signature to check.
-
-
-def _cache_folder(cache_dir: object) -> Path | None:
-    if cache_dir is None:
-        return None
-    if not isinstance(cache_dir, str | os.PathLike) or "://" in str(cache_dir):
-        raise TypeError("cache_dir must be the path of a local folder, not a URL or another object.")
-    folder = Path(cache_dir).expanduser().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise type(error)(f"cache_dir {folder} cannot be made: {error.strerror}. Choose another folder.") from None
-    return folder

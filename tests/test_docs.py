@@ -59,3 +59,10 @@ def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     members = [name for name in dir(gs.Loader) if not name.startswith("_")]
     assert [name for name in [*gs.__all__, *members] if not re.search(rf"`(loader\.)?{name}\b", reference)] == []
+
+
+@every_page
+def test_source_files_that_are_named_exist(page):
+    packages = "|".join(path.name for path in (ROOT / "gpu_shuffle").iterdir() if path.is_dir())
+    named = re.findall(rf"`((?:{packages})/[\w/]*(?:\.py|\.cu)?)`", page.read_text())
+    assert [path for path in named if not (ROOT / "gpu_shuffle" / path).exists()] == []

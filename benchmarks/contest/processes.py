@@ -1,12 +1,15 @@
 """Starting contestants, the heavy peers each in an environment of its own."""
 
+import atexit
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +39,25 @@ def python_for(name: str) -> str:
     return str(folder / "bin/python")
 
 
+@cache
+def checkout(commit: str) -> Path:
+    """A folder with that commit's package, and today's benchmarks."""
+    folder = Path(tempfile.mkdtemp(prefix="gpu_shuffle-"))
+    atexit.register(shutil.rmtree, folder)
+    archive = subprocess.run(["git", "archive", commit, "gpu_shuffle"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    return folder
+
+
 @contextmanager
-def contestant(name: str, task: dict[str, Any]) -> Iterator[Callable[[str], Any]]:
-    """A function that sends a command to a `worker.Worker` and returns its answer."""
+def contestant(label: str, task: dict[str, Any]) -> Iterator[Callable[[str], Any]]:
+    """A function that sends a command to a `worker.Worker` and returns its answer.
+
+    The label is a contestant's name, or "gpu_shuffle at" a commit.
+    """
+    name, _, commit = label.partition(" at ")
+    folder = checkout(commit) if commit else ROOT
     command, env = [python_for(name), "-m", "benchmarks.contest.worker", name, json.dumps(task)], dict(os.environ)
     with tempfile.TemporaryDirectory() as home:
         if name == "Ray Data":
@@ -47,7 +66,7 @@ def contestant(name: str, task: dict[str, Any]) -> Iterator[Callable[[str], Any]
             env |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
             command = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"]), *command]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes) as process:
+        with subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes) as process:
 
             def ask(request: str) -> Any:
                 print(request, file=process.stdin, flush=True)

@@ -1,49 +1,35 @@
-"""Blocks of packed rows, and what engines do with them on any back end."""
+"""What is done with blocks and vectors, on any back end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from gpu_shuffle.backends.layout import Layout, Range, common_layout, layout_of, union
+from gpu_shuffle.backends.permutation import RowNumbers, Runs
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.backends.vectors import Array, Lists, Vector
 from gpu_shuffle.common import dtypes
+from gpu_shuffle.rows import Array, Block, Layout, Lists, Range, Vector
+from gpu_shuffle.rows.layout import common_layout, layout_of, union
 
 _TRIM_BYTES = 64 << 20
 
 
-class Note(NamedTuple):
-    """Something about a column's values that the user is warned of once."""
-
-    kind: str
-    column: str
-
-
-@dataclass(frozen=True)
-class Block:
-    layout: Layout
-    words: Array
-    """uint64, of shape (rows, layout.words)."""
-    lists: tuple[Lists, ...] = ()
-    notes: frozenset[Note] = frozenset()
-
-    def __len__(self) -> int:
-        return len(self.words)
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.words.nbytes + sum(part.values.nbytes + part.offsets.nbytes for part in self.lists))
-
-
-def fitting_layout(guess: Layout, lanes: Sequence[Array]) -> Layout:
-    """`guess`, widened where the lanes' values lie outside its ranges."""
+def fitting_layout(guess: Layout, inputs: Sequence[Array]) -> Layout:
+    """`guess`, widened where the inputs' values lie outside its ranges."""
     ranges: list[Range] = []
-    for lane, (slot, _), guessed in zip(lanes, guess.lanes, guess.ranges, strict=True):
-        measured = (int(lane.min()), int(lane.max())) if slot.ranged and lane.size else None
+    for input, (slot, _), guessed in zip(inputs, guess.inputs, guess.ranges, strict=True):
+        measured = (int(input.min()), int(input.max())) if slot.ranged and input.size else None
         ranges.append(union((guessed, measured)))
     return guess if tuple(ranges) == guess.ranges else layout_of(guess.slots, tuple(ranges))
+
+
+def as_array(backend: Backend, rows: RowNumbers) -> Array:
+    if not isinstance(rows, Runs):
+        return rows
+    numbers = backend.runs(rows.first, rows.length, rows.stride, rows.count)
+    if rows.permutation:
+        backend.permute(rows.permutation, numbers)
+    return numbers
 
 
 def take(backend: Backend, block: Block, rows: Array) -> Block:
@@ -83,14 +69,14 @@ def write_words(backend: Backend, block: Block, layout: Layout, words: Array) ->
     step = max(1, backend.chunk_bytes // max(1, layout.unpacked_row_bytes))
     for first in range(0, len(block), step):
         rows = min(step, len(block) - first)
-        slab = backend.gather(block.layout, block.words, backend.runs(first, rows, 0, 1))
-        lanes = []
+        slab = backend.gather(block.layout, block.words, Runs(first, rows), once=True)
+        inputs = []
         for slot, view in zip(layout.slots, block.layout.slot_views(slab, rows), strict=True):
             matrix, start = dtypes.as_bits(view).reshape(rows, slot.width), 0
-            for width in slot.lane_widths:
-                lanes.append(backend.xp.ascontiguousarray(matrix[:, start : start + width]))
+            for width in slot.input_widths:
+                inputs.append(backend.xp.ascontiguousarray(matrix[:, start : start + width]))
                 start += width
-        backend.pack(layout, lanes, words[first : first + rows])
+        backend.pack(layout, inputs, words[first : first + rows])
 
 
 def concatenate(backend: Backend, blocks: list[Block], words: Array | None = None) -> Block:
@@ -99,7 +85,7 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
     `words` is for blocks whose own words already lie in it, end to end.
     """
     layout = common_layout(block.layout for block in blocks)
-    notes = frozenset().union(*(block.notes for block in blocks))
+    warnings = frozenset().union(*(block.warnings for block in blocks))
     rows, in_place = sum(map(len, blocks)), words is not None
     joined = backend.empty((rows, layout.words), np.uint64) if words is None else words
     lists = []
@@ -121,4 +107,4 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
         if freed > _TRIM_BYTES:
             backend.trim()  # Else the decoder's pool keeps the blocks' memory, and the peak doubles.
             freed = 0
-    return Block(layout, joined, tuple(lists), notes)
+    return Block(layout, joined, tuple(lists), warnings)

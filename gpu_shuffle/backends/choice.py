@@ -17,7 +17,7 @@ from gpu_shuffle.common import ranks
 _DEVICE_FILES = Path("/dev/nvidia[0-9]*")
 
 
-class Obstacle(NamedTuple):
+class GpuProblem(NamedTuple):
     """Why no GPU can be used."""
 
     cause: str
@@ -36,20 +36,20 @@ class Device:
     def choose(cls, device: object, *, needs_cudf: bool = False) -> "Device":
         """`needs_cudf` is for batches that are DataFrames; otherwise they are tensors."""
         if device is None:
-            obstacle = find_obstacle(needs_cudf=needs_cudf)
-            if obstacle is None:
+            problem = find_gpu_problem(needs_cudf=needs_cudf)
+            if problem is None:
                 return cls("cuda", None, "CuPy can use a GPU")
             if not gpu_present():
                 return cls("cpu", None, "no GPU was found")
-            _warn_once(obstacle)
-            return cls("cpu", None, obstacle.cause)
+            _warn_once(problem)
+            return cls("cpu", None, problem.cause)
         match = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", str(device))
         if match is None:
             raise ValueError(f'device must be None, "cpu", "cuda" or "cuda:N", got {device!r}.')
         if match[1] == "cpu":
             return cls("cpu", None, "it was asked for")
-        if obstacle := find_obstacle(needs_cudf=needs_cudf):
-            raise RuntimeError(f'device is "{device}", but {obstacle.cause}. {obstacle.remedy}, or pass device="cpu".')
+        if problem := find_gpu_problem(needs_cudf=needs_cudf):
+            raise RuntimeError(f'device is "{device}", but {problem.cause}. {problem.remedy}, or pass device="cpu".')
         index, count = None if match[2] is None else int(match[2]), libraries.gpu_count()
         if index is not None and index >= count:
             raise ValueError(f'device is "{device}", but this process sees {count} GPU(s). Pass an index below that.')
@@ -71,14 +71,26 @@ class Device:
                 f'torch.cuda.set_device before the loader starts, or pass device="cuda:{selected}".'
             )
 
-    def open(self, local_ranks: int) -> Backend:
+    def open(self, local_ranks: int, *, serving: bool = False) -> Backend:
+        """With `serving`, its work is for other ranks, and never waits for this one's training."""
         if self.kind == "cpu":
             from gpu_shuffle.backends.cpu.backend import CpuBackend  # noqa: PLC0415 - Numba is slow to import.
 
             return CpuBackend(local_ranks)
         from gpu_shuffle.backends.cuda.backend import CudaBackend  # noqa: PLC0415 - Only a GPU needs it.
 
-        return CudaBackend(self._gpu(), local_ranks)
+        return CudaBackend(self._gpu(), local_ranks, serving=serving)
+
+    @property
+    def is_settled_gpu(self) -> bool:
+        """False while the program may yet select another, since using a GPU leaves a context on it."""
+        return self.kind != "cpu" and (
+            self.index is not None or libraries.gpu_count() <= 1 or libraries.selected_gpu() is not None
+        )
+
+    def open_if_settled(self) -> Backend | None:
+        """A GPU to open sources on."""
+        return self.open(1) if self.is_settled_gpu else None
 
     def _gpu(self) -> int:
         if self.index is not None:
@@ -96,20 +108,31 @@ class Device:
         return local_rank
 
 
-def find_obstacle(*, needs_cudf: bool = False) -> Obstacle | None:
+def find_gpu_problem(*, needs_cudf: bool = False) -> GpuProblem | None:
     if problem := libraries.problem_with("cupy"):
-        return Obstacle(problem, f"Run {libraries.INSTALL}")
+        return GpuProblem(problem, f"Run {libraries.INSTALL}")
     if not libraries.gpu_count():
         remedy = f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, and match the driver with {libraries.INSTALL}"
-        return Obstacle("CuPy finds no GPU that it can use", remedy)
+        return GpuProblem("CuPy finds no GPU that it can use", remedy)
     if needs_cudf:
         problem = libraries.problem_with("cudf")
-        return Obstacle(problem, f"Run {libraries.INSTALL}") if problem else None
+        return GpuProblem(problem, f"Run {libraries.INSTALL}") if problem else None
     # Looked up, not imported: a process that makes tensors has imported it, and a Dask worker need not.
     torch = sys.modules.get("torch")
     if torch is not None and not torch.cuda.device_count():
-        return Obstacle(f"torch {torch.__version__} cannot use the GPU", "Install a CUDA build of torch")
+        return GpuProblem(f"torch {torch.__version__} cannot use the GPU", "Install a CUDA build of torch")
     return None
+
+
+@cache
+def host_backend() -> Backend:
+    """For work on row numbers that is done on the host, whatever the loader's device."""
+    return Device.choose("cpu").open(1)
+
+
+def default_gpu() -> Backend | None:
+    """For work outside a loader, which is done on the host with no warning where no GPU can be used."""
+    return None if find_gpu_problem() else Device.choose(None).open_if_settled()
 
 
 def gpu_present() -> bool:
@@ -119,9 +142,9 @@ def gpu_present() -> bool:
 
 
 @cache
-def _warn_once(obstacle: Obstacle) -> None:
+def _warn_once(problem: GpuProblem) -> None:
     warnings.warn(
-        f"This machine has a GPU, but {obstacle.cause}, so batches are made on the CPU. {obstacle.remedy}, or "
+        f"This machine has a GPU, but {problem.cause}, so batches are made on the CPU. {problem.remedy}, or "
         'pass device="cpu".',
         stacklevel=4,
     )

@@ -1,4 +1,4 @@
-"""The keys and shape of the stateless permutation. Changing anything here changes every order.
+"""The keys and shape of the stateless permutation. Changing either changes every order.
 
 It is a Feistel network over a grid of `2**bits` by `height` cells, just larger than `size`. An index
 that lands outside the range is sent through again until it is inside (cycle-walking).
@@ -7,6 +7,9 @@ that lands outside the range is sent through again until it is inside (cycle-wal
 import struct
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import TypeAlias
+
+from gpu_shuffle.rows import Array
 
 ROUNDS = 12  # Eight leave a measurable bias in pairs.
 MAX_SIZE = 2**60  # Keeps the sum of two heights within 32 bits.
@@ -35,3 +38,20 @@ class Permutation:
     def height(self) -> int:
         # Even, because an odd height biases the permutation's parity.
         return max(16, 2 * -(-self.size >> (self.bits + 1)))
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Row numbers that need no array: `count` runs of `length` numbers, `stride` apart, through any permutation."""
+
+    first: int
+    length: int
+    stride: int = 0
+    count: int = 1
+    permutation: Permutation | None = None
+
+    def __len__(self) -> int:
+        return self.length * self.count
+
+
+RowNumbers: TypeAlias = "Array | Runs"

@@ -1,6 +1,6 @@
 """What the layers above may ask of a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.layout import Layout
-from gpu_shuffle.backends.permutation import Permutation
-from gpu_shuffle.backends.vectors import Array, Lookup, Vector
+from gpu_shuffle.backends.permutation import Permutation, RowNumbers
 from gpu_shuffle.common.host import Memory
+from gpu_shuffle.rows import Array, Layout, Vector
+from gpu_shuffle.rows.vectors import Lookup
 
 
 class ParquetDecoder(Protocol):
     """Decodes Parquet on the device."""
 
     def accepts(self, type: pa.DataType, codecs: frozenset[str]) -> bool:
-        """Whether it decodes a top-level column of this stored type as pyarrow does."""
+        """Whether it decodes a column, or a struct's field, of this stored type as pyarrow does."""
 
     def call_bytes(self) -> int:
         """How many decoded bytes one call should ask for."""
@@ -95,16 +95,45 @@ class Backend(Protocol):
     def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
         """An order that groups `keys` by the interval of `bounds` they lie in, and each group's size."""
 
+    # Orders
+
+    def sort_runs(self, index: Array, bounds: Array, keys: Array) -> None:
+        """Sort each run of `index`, from one of `bounds` to the next, in place and stably by its rows' uint32 keys."""
+
+    def cut_runs(self, index: Array, bounds: Array, widths: Array, max_rows: int, max_cells: int) -> NDArray[np.int64]:
+        """The bounds of those runs cut into batches, each as long as its rows times its widest row allow."""
+
+    def sampler(self, totals: Array) -> Callable[[int, int], Array]:
+        """From a count and a key to independent rows, each as likely as its step in the running `totals` is large."""
+
+    def race(self, weights: Array, logs: Array, top: int, drop: int, row_bits: int, key: int) -> Array:
+        """`time >> drop << row_bits | row` for each row of positive weight, and perhaps some greater values.
+
+        A time is the logarithm of an exponential variate over `weight / 2**top`: see orders/races.py.
+        """
+
+    def smallest(self, values: Array, count: int) -> Array:
+        """The `count` least, ascending. It may overwrite `values`."""
+
+    def dictionary_encode(self, items: Vector, type: pa.DataType) -> tuple[Array, pa.Array]:
+        """int32 codes, and the numbers or strings that differ in their bits, as they first appear. Nulls come last."""
+
+    def digest(self, *arrays: Array) -> str:
+        """XXH3-64 of each array's length and bytes in turn. Their items have 4 or 8 bytes."""
+
     # Rows
 
-    def pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> None:
-        """Fill `words`, of shape (rows, layout.words), from lanes whose values lie in their ranges."""
+    def pack(self, layout: Layout, inputs: Sequence[Array], words: Array) -> None:
+        """Fill `words`, of shape (rows, layout.words), from inputs whose values lie in their ranges."""
 
-    def try_pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> bool:
+    def try_pack(self, layout: Layout, inputs: Sequence[Array], words: Array) -> bool:
         """`pack` for any values, of their slots' own types. False, and `words` spoilt, if one is out of range."""
 
-    def gather(self, layout: Layout, words: Array, rows: Array) -> Array:
-        """The given rows, unpacked into a fresh slab of bytes that `layout.groups` describes."""
+    def gather(self, layout: Layout, words: Array, rows: RowNumbers, *, once: bool = False) -> Array:
+        """The given rows, unpacked into a fresh slab of bytes that `layout.groups` describes.
+
+        With `once`, the layout is not worth a kernel of its own.
+        """
 
     def take_rows(self, words: Array, rows: Array) -> Array:
         """The given rows, still packed."""
@@ -117,8 +146,17 @@ class Backend(Protocol):
     ) -> None:
         """Copy list i, of `offsets[i + 1] - offsets[i]` items, from `starts[i]` to `targets[i]`.
 
-        Items lie along the first axis, and `total` is the last offset.
+        Items lie along the first axis, and `total` is at least the last offset.
         """
+
+    def batch_offsets(self, offsets: Array, bounds: Array) -> Array:
+        """For each batch in turn, which has the lists from one of `bounds` to the next, its offsets from 0."""
+
+    def longest(self, offsets: Array, bounds: Array) -> Array:
+        """The length of each such batch's longest list."""
+
+    def repeat(self, values: Array, bounds: Array, total: int) -> Array:
+        """int64 `values[i]` from `bounds[i]` to `bounds[i + 1]`, where those run from 0 to `total`."""
 
     # Values
 
@@ -134,11 +172,16 @@ class Backend(Protocol):
     def look_up(self, lookup: Lookup, items: Vector, hashes: Array) -> Array:
         """Each item's place in the vocabulary plus 1, or 0."""
 
-    def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema) -> Any:
-        """A pandas or cuDF DataFrame. An integer or bool field marked nullable gets a type with nulls."""
+    def pack_mask(self, valid: Array) -> Array:
+        """Bools as bytes, the lowest bit first, with any padding after them."""
+
+    def unpack_mask(self, mask: Array, first: int, count: int) -> Array: ...
+
+    def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema, categories: Mapping[str, Any]) -> Any:
+        """A pandas or cuDF DataFrame. An integer or bool field marked nullable gets a type with nulls.
+
+        The columns that have a `category_type` in `categories` hold int32 places among its values.
+        """
 
     def category_type(self, categories: pa.Array, ordered: bool) -> Any:
         """The frame library's `CategoricalDtype`."""
-
-    def to_categorical(self, places: Any, category_type: Any) -> Any:
-        """A frame's column of places among the categories, nulls included, as a categorical column."""

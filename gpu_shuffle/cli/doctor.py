@@ -73,10 +73,10 @@ def _device(versions: dict[str, str | None], problems: list[str], advice: list[s
     gpus = libraries.describe_gpus() if versions["cupy"] else []
     drivers += [f"CUDA {libraries.driver_version()}"] if gpus else []
     found = {"driver": "; ".join(drivers) or None, "gpus": gpus, "self_test": "not run"}
-    if obstacle := choice.find_obstacle():
+    if problem := choice.find_gpu_problem():
         present = bool(gpus) or choice.gpu_present()
-        problems += [f"There is a GPU, but {obstacle.cause}. {obstacle.remedy}."] if present else []
-        reason = obstacle.cause if present else "no GPU was found"
+        problems += [f"There is a GPU, but {problem.cause}. {problem.remedy}."] if present else []
+        reason = problem.cause if present else "no GPU was found"
         return {**found, "device": "cpu", "reason": reason, "decoder": "pyarrow"}
     if not versions["cudf"]:
         advice.append(f"To decode on the GPU, and for ShufflingDataset's frames there: {libraries.INSTALL}")

@@ -29,27 +29,27 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from gpu_shuffle.backends.choice import Device
     from gpu_shuffle.cli.profiles import profile
     from gpu_shuffle.cli.suggestions import loader_code, suggest
-    from gpu_shuffle.columns.recipe import Recipe
-    from gpu_shuffle.engines.base import Job
+    from gpu_shuffle.columns.encoder import RowEncoder
     from gpu_shuffle.engines.choice import choose_engine
+    from gpu_shuffle.sources.files.urls import public
     from gpu_shuffle.sources.opening import open_source
-    from gpu_shuffle.sources.remote import public
+    from gpu_shuffle.storage.loading import Load
 
     device, scan = Device.choose(args.device), open_source(args.paths)
     profiles, rows_read = profile(scan, args.columns, args.max_rows)
     suggestions = suggest(scan, profiles, rows_read)
-    job = Job(scan, Recipe({name: spec for name, spec, _, _ in suggestions if spec}, scan), device.open(1))
-    engine, reason = choose_engine(job)
+    load = Load(scan, RowEncoder({name: spec for name, spec, _, _ in suggestions if spec}, scan), device.open(1))
+    engine, reason = choose_engine(load)
     return {
         "source": scan.description,
         "rows": scan.num_rows,
         "rows_read": rows_read,
-        "files": len({part.segment.where for part in scan.parts}),
-        "row_groups": len(scan.parts),
+        "files": len({fragment.where for fragment in scan.fragments}),
+        "row_groups": len(scan.fragments),
         "columns": [_figures(found) for found in profiles],
-        "decoded_bytes": round(sum(map(scan.row_bytes, job.recipe.types)) * scan.num_rows),
-        "packed_bytes": job.packed_bytes,
-        "device": job.backend.device,
+        "decoded_bytes": round(sum(map(scan.row_bytes, load.encoder.types)) * scan.num_rows),
+        "packed_bytes": load.packed_bytes,
+        "device": load.backend.device,
         "engine": type(engine).__name__,
         "engine_reason": reason,
         "code": loader_code([public(path) for path in args.paths], suggestions, args.batch_size),

@@ -82,7 +82,7 @@ def profile(scan: Scan, names: Sequence[str] | None, max_rows: int) -> tuple[lis
     profiles = [found for name in dict.fromkeys(names or scan.names) for found in _leaves(scan, name)]
     types: dict[str, Any] = {found.name: found.type for found in profiles if found.problem is None}
     rows = 0
-    for piece in (piece for part in scan.parts for piece in part.read(types)) if types else ():
+    for piece in (piece for fragment in scan.fragments for piece in fragment.read(types)) if types else ():
         for found in profiles:
             if found.problem is None:
                 found.add(piece[found.name])

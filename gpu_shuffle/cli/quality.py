@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if scan.num_rows < 2:
         raise ValueError(f"{scan.description} has only one row, so there is nothing to mix.")
     batch_size = min(checks.integer("--batch-size", args.batch_size, 2), scan.num_rows)
-    group_bounds = np.cumsum([0, *(part.num_rows for part in scan.parts)])
+    group_bounds = np.cumsum([0, *(fragment.num_rows for fragment in scan.fragments)])
     positions = mixing.sampled_batches(scan.num_rows, batch_size)
     orders = {
         "gpu_shuffle": mixing.global_shuffle(scan.num_rows, positions.ravel(), seed),
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     result = {
         "source": scan.description,
         "rows": scan.num_rows,
-        "row_groups": len(scan.parts),
+        "row_groups": len(scan.fragments),
         "batch_size": batch_size,
         "batches_measured": len(positions),
         "buffer": capacity,

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from gpu_shuffle.cli.profiles import Profile
-from gpu_shuffle.columns.binding import bind
-from gpu_shuffle.columns.specs import Category, Column, Ragged, Spec
+from gpu_shuffle.columns.base import Spec
+from gpu_shuffle.columns.category import Category
+from gpu_shuffle.columns.column import Column
+from gpu_shuffle.columns.ragged import Ragged
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.sources.scan import Scan
 
@@ -50,7 +52,7 @@ def _suggestion(scan: Scan, found: Profile, complete: bool) -> Suggestion:
     suggestion = _by_contents(found, unseen_nulls)
     try:
         if suggestion.spec is not None:
-            bind(suggestion.spec, scan)
+            suggestion.spec.bind(scan)
     except ValueError as error:
         return Suggestion(found.name, None, note=str(error))
     return suggestion

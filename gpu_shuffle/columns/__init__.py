@@ -1,1 +1,1 @@
-"""What columns become: specs, and the features that encode decoded values for packing."""
+"""What columns become. Each kind is one file, which binds, encodes, estimates and assembles itself."""

@@ -1,69 +1,67 @@
-"""Conversions that are done in Arrow, on the host, before a column is encoded."""
+"""Conversions that are done before a column is encoded: in Arrow on the host, or on the device where that is exact."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.arrow import from_arrow, offsets_of, to_arrow
-from gpu_shuffle.backends.vectors import Vector
-from gpu_shuffle.common import arrow_types
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common import arrow_types, dtypes
+from gpu_shuffle.common.digests import Key
 from gpu_shuffle.common.tokenizing import Tokenizer
+from gpu_shuffle.rows import Array, Vector, from_arrow, offsets_of, to_arrow
+from gpu_shuffle.sources.fragments import ColumnError, HostStep, Projection
 
 _EXACT_POWERS_OF_TEN = 22  # In float64.
+_INT64_POWERS_OF_TEN = 18
 
 
-class ColumnError(ValueError):
-    """Its message finishes the sentence "Column x of file y ..."."""
-
-
-class HostStep(Protocol):
-    """Hashable, with a `repr` that says all that it does."""
-
-    def result_type(self, type: pa.DataType) -> pa.DataType: ...
-
-    def __call__(self, array: pa.Array) -> pa.Array: ...
-
-
-class Input(NamedTuple):
-    """A source column, and what is done to it on the host."""
-
-    column: str
-    step: HostStep | None = None
-
-    def apply(self, array: pa.Array, where: str) -> pa.Array:
-        try:
-            return self.step(array) if self.step else array
-        except ColumnError as error:
-            raise ValueError(f"Column {self.column!r} of {where} {error}.") from error.__cause__
+def as_numbers(name: str, type: pa.DataType, dtype: str | None) -> Projection:
+    """With the step, if any, after which a column holds plain numbers or lists of them."""
+    if isinstance(type, pa.FixedShapeTensorType):
+        return Projection(name, TensorsToLists())
+    if arrow_types.is_spark_vector(type):
+        return Projection(name, SparkVectorsToLists())
+    if pa.types.is_decimal(arrow_types.innermost(type)):
+        return Projection(
+            name, DecimalsToIntegers(dtype == "uint64") if dtype in dtypes.INTEGERS else DecimalsToFloats()
+        )
+    return Projection(name)
 
 
 @dataclass(frozen=True)
-class DecimalsToFloats:
+class DecimalsToFloats(HostStep):
     """Each value becomes the nearest float64, which Arrow's own cast can miss by a last digit."""
+
+    prefers_device = True
+
+    def key(self) -> Key:
+        return Key.of("DecimalsToFloats")
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return arrow_types.with_leaf(type, pa.float64())
 
     def __call__(self, array: pa.Array) -> pa.Array:
         type = array.type
-        if pa.types.is_decimal(type) and 0 <= type.scale <= _EXACT_POWERS_OF_TEN:
-            vector = from_arrow(array)
-            words = np.asarray(vector.values).view(np.int64)
-            unscaled = words[:, 0]
-            if (words[:, 1:] == (unscaled >> 63)[:, None]).all() and (np.abs(unscaled * 1.0) < 2**53).all():
-                # Both sides are exact, so the division rounds once.
-                return to_arrow(Vector(len(array), vector.valid, unscaled / 10.0**type.scale), pa.float64())
+        if pa.types.is_decimal(type) and (floats := _nearest_floats(from_arrow(array), type)):
+            return to_arrow(floats, pa.float64())
         return array.cast(arrow_types.with_leaf(type, pa.large_string())).cast(self.result_type(type))
+
+    def on_device(self, backend: Backend, vector: Vector, type: pa.DataType) -> Vector | None:
+        return _for_items(_nearest_floats, vector, type)
 
 
 @dataclass(frozen=True)
-class DecimalsToIntegers:
+class DecimalsToIntegers(HostStep):
     """Warehouses store ids as decimals, and a float on the way would change the large ones."""
 
     unsigned: bool = False
+    prefers_device = True
+
+    def key(self) -> Key:
+        return Key.of("DecimalsToIntegers", unsigned=self.unsigned)
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return arrow_types.with_leaf(type, pa.uint64() if self.unsigned else pa.int64())
@@ -77,14 +75,53 @@ class DecimalsToIntegers:
                 "write it as strings for Category"
             ) from None
 
+    def on_device(self, backend: Backend, vector: Vector, type: pa.DataType) -> Vector | None:
+        def whole(items: Vector, type: pa.DataType) -> Vector | None:
+            unscaled = _unscaled(items)
+            if unscaled is None or not 0 <= type.scale <= _INT64_POWERS_OF_TEN or (unscaled % 10**type.scale).any():
+                return None
+            if self.unsigned and (unscaled < 0).any():
+                return None
+            return Vector(items.size, items.valid, (unscaled // 10**type.scale).view("u8" if self.unsigned else "i8"))
+
+        return _for_items(whole, vector, type)
+
+
+def _for_items(
+    convert: Callable[[Vector, pa.DataType], Vector | None], vector: Vector, type: pa.DataType
+) -> Vector | None:
+    if not arrow_types.is_list(type):
+        return convert(vector, type)
+    items = _for_items(convert, vector.children[0], type.value_type)
+    return items and replace(vector, children=(items,))
+
+
+def _unscaled(decimals: Vector) -> Array | None:
+    """Their digits, with 0 for a null, if int64 holds them all."""
+    words: Array = decimals.values
+    words = words.view(np.int64) if decimals.valid is None else words.view(np.int64) * decimals.valid.reshape(-1, 1)
+    return words[:, 0] if (words[:, 1:] == (words[:, :1] >> 63)).all() else None
+
+
+def _nearest_floats(decimals: Vector, type: pa.DataType) -> Vector | None:
+    unscaled = _unscaled(decimals)
+    if unscaled is None or not 0 <= type.scale <= _EXACT_POWERS_OF_TEN or ((unscaled >> 53) != (unscaled >> 63)).any():
+        return None
+    # Both sides are exact, so the division rounds once.
+    return Vector(decimals.size, decimals.valid, unscaled.astype(np.float64) / 10.0**type.scale)
+
 
 @dataclass(frozen=True)
-class SparkVectorsToLists:
+class SparkVectorsToLists(HostStep):
     """Spark ML's struct has type 1 and `values` when dense, or type 0, `size`, `indices` and `values`."""
 
     size: int | None = None
     """Of every vector. It is checked before any is expanded."""
-    max_size: ClassVar[int] = 1 << 24
+    max_size = 1 << 24
+    grows = True
+
+    def key(self) -> Key:
+        return Key.of("SparkVectorsToLists", size=self.size)
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return pa.large_list(pa.float64())
@@ -118,11 +155,12 @@ class SparkVectorsToLists:
 
 
 @dataclass(frozen=True)
-class Tokenize:
+class Tokenize(HostStep):
     tokenizer: Tokenizer
+    grows = True
 
-    def __repr__(self) -> str:
-        return f"Tokenize({self.tokenizer.fingerprint()})"
+    def key(self) -> Key | None:
+        return Key(f"Tokenize({ids})") if (ids := self.tokenizer.fingerprint()) else None
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return pa.large_list(pa.int64())
@@ -132,8 +170,13 @@ class Tokenize:
 
 
 @dataclass(frozen=True)
-class TensorsToLists:
+class TensorsToLists(HostStep):
     """Fixed-shape tensors as flat lists, in the order of their logical dimensions."""
+
+    prefers_device = True
+
+    def key(self) -> Key:
+        return Key.of("TensorsToLists")
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return pa.list_(type.value_type, type.storage_type.list_size)
@@ -150,3 +193,6 @@ class TensorsToLists:
         starts = size * (lists.offset + np.arange(len(lists)))
         items = lists.values.take(np.add.outer(starts, order).reshape(-1))
         return pa.FixedSizeListArray.from_arrays(items, size, mask=lists.is_null())
+
+    def on_device(self, backend: Backend, vector: Vector, type: pa.DataType) -> Vector | None:
+        return None if type.permutation and type.permutation != sorted(type.permutation) else vector

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.blocks import Note
-from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.backends.vectors import Array, Vector
+from gpu_shuffle.columns.base import Context
+from gpu_shuffle.columns.coding import Coding
+from gpu_shuffle.columns.shapes import list_items
 from gpu_shuffle.common import arrow_types, dtypes
+from gpu_shuffle.common.digests import Key
 from gpu_shuffle.common.dtypes import as_bits
+from gpu_shuffle.rows import Array, DeferredWarning, Range, Vector
+from gpu_shuffle.rows.layout import union
+from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
 
 _WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}  # torch can do little with these.
 _LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
@@ -22,13 +27,16 @@ OVERFLOWED = "Values too large for the requested type became infinite in {}. Use
 IDS_ROUNDED = "Integers were rounded to fit a float type in {}. If they are ids, ask for torch.int64."
 
 
-@dataclass(frozen=True)
-class Context:
-    """What encoding one piece needs, and where it leaves its warnings."""
-
-    backend: Backend
-    where: str
-    notes: set[Note]
+def unsupported(name: str, type: pa.DataType) -> ValueError:
+    if pa.types.is_struct(type) and type.num_fields:
+        remedy = f"Name its fields, such as {f'{name}.{type.field(0).name}'!r}"
+    elif arrow_types.is_text(arrow_types.item_type(type)):
+        remedy = "Encode it with Category"
+    else:
+        remedy = "Write it as numbers, strings or plain lists of them, read it with ShufflingDataset"
+    return ValueError(
+        f"Column {name!r} holds {type}, which cannot become a tensor. {remedy}, or leave it out with columns=."
+    )
 
 
 def default_dtype(type: pa.DataType) -> str:
@@ -63,13 +71,17 @@ def bits_of(value: Any, dtype: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Conversion:
+class Numbers:
     """From one column's stored numbers to the last of `casts`, through the others."""
 
-    column: str
+    projection: Projection
     stored: pa.DataType
     casts: tuple[str, ...]
     fill: Any = None
+    lengths: tuple[int, ...] = ()
+    """Of each level of lists that the numbers are in."""
+    coding: Coding | None = None
+    """What makes numbers of the column's values, if anything."""
     warn_if_rounded: bool = False
 
     def __post_init__(self) -> None:
@@ -80,12 +92,36 @@ class Conversion:
     def dtype(self) -> str:
         return self.casts[-1]
 
+    @property
+    def column(self) -> str:
+        return self.projection.column
+
+    def key(self) -> Key:
+        casting = {"casts": self.casts, "fill": self.fill, "warn_if_rounded": self.warn_if_rounded}
+        conversion = Key.of("Conversion", column=self.column, stored=self.stored, **casting)
+        coding = self.coding and self.coding.key
+        return Key.of("Item", input=self.projection.key(), coding=coding, conversion=conversion, shape=self.lengths)
+
+    def range(self, scan: Scan) -> Range:
+        """A guess, from the source's statistics."""
+        if self.coding is not None or self.dtype == "bool":
+            return clipped((0, self.coding.largest if self.coding else 1), self.dtype)
+        low, high, has_nulls = (0, 1, None) if pa.types.is_boolean(self.stored) else scan.statistics(self.column)
+        if low is None or not math.isfinite(high - low):
+            return None
+        filled = self.fill is not None and has_nulls is not False
+        return clipped(union([(int(low), int(high)), (int(self.fill),) * 2 if filled else None]), self.dtype)
+
     @cached_property
     def _changes_nothing(self) -> bool:
         plain = not pa.types.is_temporal(self.stored) and (self.fill is None or self.dtype not in dtypes.FLOATS)
         return plain and set(self.casts) == {arrow_types.stored_dtype(self.stored)[0]}
 
-    def apply(self, context: Context, items: Vector) -> Array:
+    def encode(self, context: Context, items: Vector) -> Array:
+        for length in self.lengths:
+            items = list_items(context, items, length, self.column, nested=len(self.lengths) > 1)
+        if self.coding is not None:
+            items = Vector(items.size, values=self.coding.apply(context, items))
         xp = context.backend.xp
         values: Array = items.values
         if items.valid is None and self._changes_nothing:
@@ -114,7 +150,7 @@ class Conversion:
                 f"Column {self.column!r} has nulls in {context.where}, which {self.casts[0]} cannot hold. "
                 "Pass fill= to replace them, or a float dtype= to get NaN."
             )
-        context.notes.add(Note(NULLS_BECAME_NAN, self.column))
+        context.warnings.add(DeferredWarning(NULLS_BECAME_NAN, self.column))
 
     def _in_microseconds(self, context: Context, values: Array) -> Array:
         nanoseconds = arrow_types.NANOSECONDS[getattr(self.stored, "unit", "us")]
@@ -132,7 +168,7 @@ class Conversion:
             return values
         if target in dtypes.FLOATS:
             result = backend.cast_to_float(values, source, target)
-            self._note_losses(context, values, source, result, target)
+            self._warn_of_losses(context, values, source, result, target)
             return result
         if source in dtypes.FLOATS:
             values = backend.cast_to_float(values, source, "float64")
@@ -148,21 +184,31 @@ class Conversion:
             if not low <= extreme <= high:
                 raise self._changed(context, extreme, target)
 
-    def _note_losses(self, context: Context, values: Array, source: str, result: Array, target: str) -> None:
+    def _warn_of_losses(self, context: Context, values: Array, source: str, result: Array, target: str) -> None:
         can_overflow = target == "float16" or (source in ("float64", "float32") and target != "float64")
         if can_overflow and _infinities(result, target) > _infinities(values, source):
-            context.notes.add(Note(OVERFLOWED, self.column))
+            context.warnings.add(DeferredWarning(OVERFLOWED, self.column))
         if self.warn_if_rounded and source not in dtypes.FLOATS and values.size:
             rounded = context.backend.cast_to_float(result, target, "float64")
             too_large = float(abs(rounded).max()) >= 2.0**63
             if too_large or (rounded.astype(np.int64) != values.astype(np.int64)).any():
-                context.notes.add(Note(IDS_ROUNDED, self.column))
+                context.warnings.add(DeferredWarning(IDS_ROUNDED, self.column))
 
     def _changed(self, context: Context, value: float, target: str) -> ValueError:
         remedy = "Pass fill= to replace NaN" if math.isnan(value) else "Pass a dtype= that can, or use Category for ids"
+        remedy = remedy if target in dtypes.NAMES else "Write such times as nulls, or leave them out with filters="
         return ValueError(
             f"Column {self.column!r} has the value {value} in {context.where}, which {target} cannot hold. {remedy}."
         )
+
+
+def clipped(span: Range, dtype: str) -> Range:
+    """Statistics can be wrong, and can cover rows that a filter removes."""
+    if span is None:
+        return None
+    least, greatest = dtypes.limits(dtype)
+    low, high = max(span[0], least), min(span[1], greatest)
+    return (low, high) if low <= high else None
 
 
 def _replace(xp: Any, values: Array, where: Array, value: Any, dtype: str | None = None) -> Array:

@@ -7,18 +7,22 @@ lengths. What has one entry a row goes into slots, and what lies inside a list g
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.layout import Slot
-from gpu_shuffle.backends.vectors import Array, Lists, Vector
-from gpu_shuffle.columns.categories import Coding
-from gpu_shuffle.columns.features import Feature, ListKind, offsets_from
-from gpu_shuffle.columns.host_steps import Input
-from gpu_shuffle.columns.numbers import Context
+from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.columns.base import Context, Feature, ListKind, Member, Output, Spec, Splitter
+from gpu_shuffle.columns.coding import Coding
+from gpu_shuffle.columns.numbers import clipped
 from gpu_shuffle.common import arrow_types
+from gpu_shuffle.common.digests import Key
+from gpu_shuffle.rows import Array, Lists, Range, Slot, Vector, offsets_of, to_arrow
+from gpu_shuffle.rows.layout import union
+from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
 
 
 class _Array(NamedTuple):
@@ -27,8 +31,28 @@ class _Array(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AsStored(Spec):
+    """A column as `ShufflingDataset` gives it: in its stored type, nulls included."""
+
+    name: str
+
+    def bind(self, scan: Scan) -> Feature:
+        name, type = self.name, scan.type_of(self.name)
+        if not all(arrow_types.is_number(leaf) or arrow_types.is_text(leaf) for leaf in arrow_types.leaves(type)):
+            raise ValueError(f"Column {name!r} holds {type}, which is not supported. Write the data without it.")
+        stored = [stored for _, stored in scan.stored_types(name)]
+        if not all(map(pa.types.is_dictionary, stored)) or not (arrow_types.is_text(type) or pa.types.is_integer(type)):
+            return StoredFeature(name, type)
+        values, in_order = _merged_dictionaries(scan, name)
+        ordered = in_order and all(dictionary.ordered for dictionary in stored)
+        return StoredFeature(name, type, None, Coding(name, type, values, None), ordered)
+
+
+@dataclass(frozen=True)
 class StoredFeature(Feature):
     """Its first slot is whether the row's value is present."""
+
+    object_bytes = 64  # What Python adds to each string.
 
     column: str
     type: pa.DataType
@@ -37,9 +61,16 @@ class StoredFeature(Feature):
     """For a dictionary column, all its values; the column is then held as int32 places among them."""
     ordered: bool = False
 
+    def __post_init__(self) -> None:
+        wanted = str if pa.types.is_large_string(self.type) else bytes
+        if self.fill is not None and (arrow_types.is_list(self.type) or not isinstance(self.fill, wanted)):
+            raise ValueError(
+                f"Column {self.column!r} holds {self.type}, which the fill {self.fill!r} cannot stand in for."
+            )
+
     @property
-    def inputs(self) -> Sequence[Input]:
-        return [Input(self.column)]
+    def projections(self) -> Sequence[Projection]:
+        return [Projection(self.column)]
 
     @cached_property
     def slots(self) -> Sequence[Slot]:
@@ -50,26 +81,50 @@ class StoredFeature(Feature):
         return [kind for kind, in_list in self._arrays if in_list]
 
     @property
-    def codings(self) -> Sequence[Coding]:
-        return [self.categories] if self.categories else []
-
-    @property
     def held_type(self) -> pa.DataType:
         return pa.int32() if self.categories else self.type
+
+    def key(self) -> Key:
+        categories = {"categories": self.categories and self.categories.key, "ordered": self.ordered}
+        return Key.of("StoredFeature", column=self.column, type=self.type, fill=self.fill, **categories)
+
+    def ranges(self, scan: Scan) -> Iterator[Range]:
+        low, high, has_nulls = scan.statistics(self.column)
+        yield None if has_nulls is None else (int(not has_nulls), 1)
+        for slot in self.slots[1:]:
+            if self.categories:
+                yield 0, max(0, self.categories.largest - 1)
+            elif slot.dtype == "bool":
+                yield 0, 1
+            elif pa.types.is_integer(self.type) and low is not None:
+                yield clipped(union([(low, high), (0, 0) if has_nulls else None]), slot.dtype)
+            else:
+                yield None
+
+    def list_bytes(self, scan: Scan) -> float:
+        return 8 * len(self.list_kinds) + scan.row_bytes(self.column) if self.list_kinds else 0
+
+    def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter:
+        slots = [chunk.backend.download(slot) for slot in chunk.slots[member.slots]]
+        lists = [chunk.backend.download(one.values()) for one in chunk.lists[member.lists]]
+        array = to_arrow(self.rebuild(np, slots, lists), self.type)
+        rows = (array if self.fill is None else array.fill_null(self.fill)).to_pylist()
+        batches = [rows[first:stop] for first, stop in pairwise(chunk.bounds)]
+        return lambda first, stop: batches[first:stop]
 
     def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
         xp, vector = context.backend.xp, vectors[0]
         if self.categories:
             places = xp.maximum(self.categories.apply(context, vector), 1) - 1
             vector = Vector(vector.size, vector.valid, places.astype(np.int32))
-        lanes: list[Array] = []
+        inputs: list[Array] = []
         lists: list[Lists] = []
         for array, row_offsets in _take_apart(xp, self.held_type, vector, None):
             if row_offsets is None:
-                lanes.append(array)
+                inputs.append(array)
             else:
                 lists.append(Lists(array, row_offsets))
-        return lanes, lists
+        return inputs, lists
 
     def rebuild(self, xp: Any, slots: Sequence[Array], lists: Sequence[Array]) -> Vector:
         """The inverse of `encode`, from some rows' slots and the values of their lists."""
@@ -80,6 +135,20 @@ class StoredFeature(Feature):
     @cached_property
     def _arrays(self) -> list[_Array]:
         return list(_describe(self.held_type, in_list=False))
+
+
+def _merged_dictionaries(scan: Scan, column: str) -> tuple[pa.Array, bool]:
+    """The values in all of a dictionary column's dictionaries, and whether each has them in that order."""
+    type, dictionaries = scan.type_of(column), list[pa.Array]()
+    for fragment in scan.fragments:
+        for piece in fragment.read_stored([column], fragment.stored_rows):
+            dictionary = piece[column].dictionary.cast(type).drop_null()
+            if not dictionaries or not dictionary.equals(dictionaries[-1]):
+                dictionaries.append(dictionary)
+    dictionaries.sort(key=len, reverse=True)  # The fullest is the likeliest to settle the order.
+    encoded = pa.concat_arrays(dictionaries).dictionary_encode()
+    places = np.split(encoded.indices.to_numpy(), np.cumsum([len(values) for values in dictionaries]))
+    return encoded.dictionary, all((np.diff(own) > 0).all() for own in places)
 
 
 def _child_types(type: pa.DataType) -> list[pa.DataType]:
@@ -127,7 +196,7 @@ def _put_together(xp: Any, type: pa.DataType, arrays: Iterator[Array]) -> Vector
     if pa.types.is_struct(type):
         fields = tuple(_put_together(xp, child, arrays) for child in _child_types(type))
         return Vector(len(valid), valid, children=fields)
-    offsets = offsets_from(xp, next(arrays))
+    offsets = offsets_of(next(arrays), xp)
     if arrow_types.is_text(type):
         data = next(arrays)
         return Vector(len(valid), valid, None, offsets, (Vector(len(data), values=data),))

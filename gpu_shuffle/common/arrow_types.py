@@ -54,6 +54,10 @@ def item_type(type: pa.DataType) -> pa.DataType:
     return type.value_type if is_list(type) else type
 
 
+def innermost(type: pa.DataType) -> pa.DataType:
+    return innermost(type.value_type) if is_list(type) else type
+
+
 def leaves(type: pa.DataType) -> Iterator[pa.DataType]:
     """The numbers and strings at the bottom of a plain type."""
     if is_list(type):

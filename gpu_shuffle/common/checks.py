@@ -1,9 +1,12 @@
 """Argument checks whose errors name the argument, the value and the remedy."""
 
 import difflib
+import inspect
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -38,6 +41,24 @@ def column_name(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a column's name, got {value!r}.")
     return value
+
+
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether it is a list, a tuple, or the like from a configuration library."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def function(name: str, value: Any, *parameters: str) -> None:
+    try:
+        with suppress(ValueError):  # A built-in may have no signature to check.
+            inspect.signature(value).bind(*parameters)
+    except TypeError:
+        raise TypeError(f"{name} must be a function of ({', '.join(parameters)}), got {value!r}.") from None
+
+
+def assign(frozen: object, **checked: object) -> None:
+    """Set a frozen dataclass's fields, while it is being made."""
+    vars(frozen).update(checked)
 
 
 def byte_count(name: str, value: object) -> int:

@@ -4,9 +4,20 @@ import json
 from hashlib import blake2b
 
 
+class Key(str):
+    """Text that is part of a cache key. It is spelt out by hand, so that no rename can orphan a cache."""
+
+    __repr__ = str.__str__
+
+    @classmethod
+    def of(cls, name: str, /, **fields: object) -> "Key":
+        """`fields` are keys, Arrow types, built-in values, or tuples and dicts of those."""
+        return cls(f"{name}({', '.join(f'{field}={value!r}' for field, value in fields.items())})")
+
+
 def digest(*values: object) -> str:
-    """`values` are JSON values, or scalars such as dates whose `repr` says all about them."""
-    return blake2b(json.dumps(values, sort_keys=True, default=repr).encode(), digest_size=16).hexdigest()
+    """Of JSON values."""
+    return blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 def digest_bytes(*buffers: object) -> str:

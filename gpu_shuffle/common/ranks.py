@@ -76,12 +76,12 @@ def find(rank: int | None, world_size: int | None) -> Ranks:
     return _ranks(rank if rank is not None else found_rank or 0, found_size, found_in)
 
 
-def group_store(rank: int, world_size: int) -> Any:
-    """The key-value store of the torch process group, if these ranks are that group's and are several."""
+def process_group() -> tuple[Any, int, int] | None:
+    """The torch process group's key-value store, this process's rank in it, and its size."""
     distributed = _process_group()
-    if distributed is None or world_size == 1 or _from_job()[:2] != (rank, world_size):
+    if distributed is None:
         return None
-    return distributed.distributed_c10d._get_default_store()
+    return distributed.distributed_c10d._get_default_store(), distributed.get_rank(), distributed.get_world_size()
 
 
 def local_rank() -> int | None:

@@ -3,8 +3,10 @@
 `ThreadPoolExecutor` will not do: at exit it finishes all queued work before any hook can cancel it.
 """
 
+import _thread
 import atexit
 import contextlib
+import logging
 import os
 import threading
 import weakref
@@ -14,10 +16,12 @@ from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 
 _CLOSED = "The loader was closed."
+_FINALIZER_SECONDS = 1.0
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -33,6 +37,10 @@ class Stop(threading.Event):
             raise CancelledError(_CLOSED)
         if self._parent is not None:
             self._parent.check()
+
+
+NEVER = Stop()
+"""For work that only its caller's own thread can interrupt."""
 
 
 class _Task(Future[R]):
@@ -105,8 +113,7 @@ class Pool:
             self._closed = True
             for _ in self._threads:
                 self._tasks.put(None)
-        # The garbage collector can close a loader from one of the loader's own threads.
-        if not threading.current_thread().name.startswith(f"gpu_shuffle-{self._name}"):
+        if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 if thread.is_alive():
                     thread.join()
@@ -143,6 +150,38 @@ def ordered_map(
         return
     with contextlib.closing(Pool(name, threads)) as pool:
         yield from pool.map(function, items, ahead=ahead)
+
+
+def run_finalizer(release: Callable[[], None]) -> None:
+    """Release what a dropped object held, on another thread, and wait for that only a while.
+
+    The collector runs finalizers at any line of any thread. That thread may hold a lock that `release` needs, or be
+    one of those that it waits for.
+    """
+    if not threading.main_thread().is_alive():  # The interpreter is exiting, and may refuse to start a thread.
+        if threading.current_thread() is threading.main_thread():
+            release()
+        return
+    pool = Pool("finalize")
+    pool.submit(_release_and_close, release, pool)
+    if not threading.current_thread().name.startswith("gpu_shuffle-"):
+        try:
+            pool._threads[0].join(_FINALIZER_SECONDS)
+        except KeyboardInterrupt:  # Python would print it and go on, so it is raised again outside the finalizer.
+            threading.Timer(_FINALIZER_SECONDS / 20, _thread.interrupt_main).start()
+
+
+def in_finalizer() -> bool:
+    """Whether this thread is one that `run_finalizer` started."""
+    return threading.current_thread().name.startswith("gpu_shuffle-finalize")
+
+
+def _release_and_close(release: Callable[[], None], pool: Pool) -> None:
+    with contextlib.closing(pool):
+        try:
+            release()
+        except Exception:  # Nobody is left to raise it to.
+            log.exception("Releasing a dropped loader failed.")
 
 
 @atexit.register

@@ -5,20 +5,21 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeAlias
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from gpu_shuffle.backends.permutation import Permutation
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.orders.plan import PermutedPlan, Plan, SequentialPlan
-from gpu_shuffle.orders.schedule import Geometry, even_schedule
+from gpu_shuffle.orders.schedule import Batching, even_schedule
+from gpu_shuffle.rows import Array, Vector
+from gpu_shuffle.sources.fragments import Projection
 
-Planner: TypeAlias = Callable[[int, Geometry], Plan]
-"""From an epoch and a geometry to that epoch's plan."""
+EpochPlanner: TypeAlias = Callable[[int, Batching], Plan]
+"""From an epoch and a batching to that epoch's plan."""
 
 
 class Rows(Protocol):
-    """What an order may learn of the data. Only `read` and `lengths` touch rows."""
+    """What an order may learn of the data. Only `read`, `vectors` and `lengths` touch rows."""
 
     @property
     def num_rows(self) -> int: ...
@@ -27,7 +28,13 @@ class Rows(Protocol):
         """A source column's plain type. An unknown name raises, suggesting the nearest."""
 
     def read(self, column: str) -> Iterator[pa.Array]:
-        """A source column, in pieces, in row order."""
+        """A source column on the host, in pieces, in row order."""
+
+    def backend(self, positions: int = 0) -> Backend:
+        """Where to plan an epoch of so many positions. Until the loader has started, the answer can change."""
+
+    def vectors(self, backend: Backend, projection: Projection) -> Iterator[Vector]:
+        """`read`, on that back end's device."""
 
     def padding(self, key: Hashable) -> int:
         """What the `Padded` or `Ragged` column under this key rounds lengths up to; others raise."""
@@ -35,12 +42,31 @@ class Rows(Protocol):
     def padded_keys(self) -> list[Hashable]:
         """The keys of all `Padded` columns."""
 
-    def lengths(self, key: Hashable) -> NDArray[np.int64]:
-        """Each row's length in that column, as batches have it. It waits for the data to load."""
+    def lengths(self, key: Hashable) -> Array:
+        """Each row's length in that column, as batches have it, on `backend()`. It starts the loader, and waits."""
+
+
+def on_current_backend(rows: Rows, positions: int, make: Callable[[Backend], EpochPlanner]) -> EpochPlanner:
+    """`make(rows.backend(positions))`, made again if the loader goes on to settle on another device."""
+    planners: dict[str, EpochPlanner] = {}
+
+    def current() -> EpochPlanner:
+        backend = rows.backend(positions)
+        if backend.device not in planners:
+            planners.clear()
+            planners[backend.device] = make(backend)
+            backend.trim()  # What decoding took is not needed again.
+        return planners[backend.device]
+
+    def plan(epoch: int, batching: Batching) -> Plan:
+        return current()(epoch, batching)
+
+    current()
+    return plan
 
 
 class Order(ABC):
-    """A description that holds no data, so that loaders can share one."""
+    """An immutable value that holds no data, so that loaders can share one."""
 
     plans_ahead: ClassVar[bool] = True
     """Whether an epoch may be planned before it is selected."""
@@ -48,16 +74,16 @@ class Order(ABC):
     """Whether epochs differ."""
 
     @abstractmethod
-    def planner(self, rows: Rows, seed: int) -> Planner:
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         """Called once, on first use, to read what all epochs need."""
 
     def check(self, rows: Rows) -> None:  # noqa: B027 - Most orders have nothing to check.
         """Refuse, without reading rows, data that the order cannot work on."""
 
-    def check_steps(self, rows: Rows, geometry: Geometry) -> None:
-        """Refuse, without reading rows, a geometry under which no epoch can be dealt."""
+    def check_steps(self, rows: Rows, batching: Batching) -> None:
+        """Refuse, without reading rows, a batching under which no epoch can be dealt."""
         if size := self.known_size(rows):
-            even_schedule(size, geometry)
+            even_schedule(size, batching)
 
     def known_size(self, rows: Rows) -> int | None:
         """An epoch's positions, if they are known unplanned and are dealt in even batches."""
@@ -68,11 +94,11 @@ class Order(ABC):
         return 0
 
     def fingerprint(self) -> str:
-        """What a saved state must match. It outlives releases, so it is never a `repr`."""
+        """What a saved state must match. It outlives releases: an order with arguments spells it out."""
         return type(self).__name__
 
-    def depends_on(self, geometry: Geometry) -> str:
-        """In words, what the sequence of rows takes from `geometry`; a mid-epoch state must match it."""
+    def depends_on(self, batching: Batching) -> str:
+        """In words, what the sequence of rows takes from `batching`; a mid-epoch state must match it."""
         return ""
 
 
@@ -83,7 +109,7 @@ class Shuffle(Order):
     def known_size(self, rows: Rows) -> int:
         return rows.num_rows
 
-    def planner(self, rows: Rows, seed: int) -> Planner:
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         return lambda epoch, _: PermutedPlan(Permutation.keyed(rows.num_rows, seed, epoch))
 
 
@@ -96,5 +122,5 @@ class Sequential(Order):
     def known_size(self, rows: Rows) -> int:
         return rows.num_rows
 
-    def planner(self, rows: Rows, seed: int) -> Planner:
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         return lambda *_: SequentialPlan(rows.num_rows)

@@ -12,10 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.arrow import offsets_of
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
 from gpu_shuffle.orders.base import Rows
-from gpu_shuffle.orders.indexes import PLACE_MASK, digest_arrays, sorted_pairs
+from gpu_shuffle.orders.indexes import PLACE_BITS, PLACE_MASK, slices, sorted_pairs
+from gpu_shuffle.rows import Array
+from gpu_shuffle.sources.fragments import Projection
 
 Shares: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None
 
@@ -28,22 +30,20 @@ class Classes:
 
     column: str
     labels: pa.Array
-    members: NDArray[np.uint32]
-    """The rows, class by class."""
+    members: Array
+    """The rows, class by class, as uint32 on the device."""
     bounds: NDArray[np.int64]
     digest: str
 
     @classmethod
-    def read(cls, rows: Rows, column: str) -> "Classes":
-        pieces = pa.chunked_array([_encoded(piece) for piece in rows.read(column)]).unify_dictionaries().chunks
-        labels = pieces[0].dictionary
-        codes = np.concatenate([piece.indices.fill_null(len(labels)).to_numpy() for piece in pieces])
-        del pieces
-        sizes = np.bincount(codes)
-        if len(sizes) > len(labels):
-            labels = pa.concat_arrays([labels, pa.nulls(1, labels.type)])
-        members = np.bitwise_and(sorted_pairs(codes), PLACE_MASK, out=np.empty(len(codes), np.uint32), casting="unsafe")
-        return cls(column, labels, members, offsets_of(sizes), digest_arrays(codes))
+    def read(cls, rows: Rows, backend: Backend, column: str) -> "Classes":
+        xp, (codes, labels) = backend.xp, _read_codes(rows, backend, column)
+        with backend.background():
+            digest, pairs = backend.digest(codes), sorted_pairs(codes, xp)
+            del codes
+            bounds = backend.download(xp.searchsorted(pairs, xp.arange(len(labels) + 1) << PLACE_BITS))
+            pairs &= PLACE_MASK
+            return cls(column, labels, pairs.astype(np.uint32), bounds, digest)
 
     def parts(self, shares: Shares) -> NDArray[np.int64]:
         """Whole numbers with no common factor, in the ratio of checked `shares`."""
@@ -96,11 +96,33 @@ def _plain(label: Any) -> Any:
     return None if isinstance(label, float) and math.isnan(label) else label
 
 
-def _encoded(piece: pa.Array) -> pa.DictionaryArray:
-    if pa.types.is_floating(piece.type):
-        piece = pc.add(piece.cast(pa.float64()), 0.0)  # Makes -0.0 the same class as 0.0.
-        piece = pc.if_else(pc.is_nan(piece), None, piece)
-    return piece.dictionary_encode()
+def _read_codes(rows: Rows, backend: Backend, column: str) -> tuple[Array, pa.Array]:
+    """Each row's class, as int32, and the classes' labels. Only each piece's distinct values come to the host."""
+    type, pieces, dictionaries = rows.type_of(column), [], []
+    for vector in rows.vectors(backend, Projection(column)):
+        with backend.background():
+            own, dictionary = backend.dictionary_encode(vector, type)
+        pieces.append(own)
+        dictionaries.append(_encoded(dictionary))
+    unified = pa.chunked_array(dictionaries).unify_dictionaries()
+    labels, first = unified.chunk(0).dictionary, 0
+    with backend.background():
+        codes = backend.xp.empty(rows.num_rows, np.int32)
+        for own, dictionary in zip(pieces, unified.chunks, strict=True):
+            classes = backend.upload(dictionary.indices.fill_null(len(labels)).to_numpy())
+            for part in slices(len(own), backend.xp):
+                codes[first:][part] = classes.take(own[part])
+            first += len(own)
+    return codes, pa.concat_arrays([labels, pa.nulls(min(1, unified.null_count), labels.type)])
+
+
+def _encoded(distinct: pa.Array) -> pa.DictionaryArray:
+    """Of values that differ in their bits, with any null last."""
+    if pa.types.is_floating(distinct.type):
+        floats = pc.add(distinct.cast(pa.float64()), 0.0)  # Makes -0.0 the same class as 0.0.
+        return pc.if_else(pc.is_nan(floats), None, floats).dictionary_encode()
+    places, count = np.arange(len(distinct), dtype=np.int32), len(distinct) - distinct.null_count
+    return pa.DictionaryArray.from_arrays(pa.array(places, mask=places == count), distinct[:count])
 
 
 def _whole_numbers(shares: list[float]) -> list[int]:

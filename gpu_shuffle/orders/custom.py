@@ -1,7 +1,5 @@
 """An order that the user computes."""
 
-import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -11,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpu_shuffle.backends.cpu.digests import digest_arrays
 from gpu_shuffle.common import checks
-from gpu_shuffle.orders.base import Order, Planner, Rows
-from gpu_shuffle.orders.indexes import MAX_INDEXED, check_indexable, digest_arrays, stream_key
+from gpu_shuffle.orders.base import EpochPlanner, Order, Rows
+from gpu_shuffle.orders.indexes import MAX_INDEXED, check_indexable, stream_key
 from gpu_shuffle.orders.plan import IndexPlan
-from gpu_shuffle.orders.schedule import Geometry
+from gpu_shuffle.orders.schedule import Batching
 
 _EXACT_IN_A_FLOAT = 2**53
 
@@ -39,7 +38,7 @@ class Data:
         return self._columns[name]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Custom(Order):
     """The rows that `fn(data, epoch, rng)` names, in that order.
 
@@ -60,14 +59,10 @@ class Custom(Order):
     columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        try:
-            with contextlib.suppress(ValueError):  # A built-in may have no signature to check.
-                inspect.signature(self.fn).bind("data", "epoch", "rng")
-        except TypeError:
-            raise TypeError(f"Custom takes a function of (data, epoch, rng), got {self.fn!r}.") from None
+        checks.function("Custom's fn", self.fn, "data", "epoch", "rng")
         given: object = self.columns
         names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        self.columns = tuple(checks.column_name("Each of Custom's columns", name) for name in names)
+        checks.assign(self, columns=tuple(checks.column_name("Each of Custom's columns", name) for name in names))
 
     def check(self, rows: Rows) -> None:
         check_indexable("Custom", rows.num_rows)
@@ -81,10 +76,10 @@ class Custom(Order):
         # The function is known by its result, which is in the plan's digest.
         return f"Custom(columns={sorted(self.columns)})"
 
-    def planner(self, rows: Rows, seed: int) -> Planner:
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         fn, data = self.fn, Data(rows.num_rows, {name: _read(rows, name) for name in self.columns})
 
-        def plan(epoch: int, _: Geometry) -> IndexPlan:
+        def plan(epoch: int, _: Batching) -> IndexPlan:
             rng = np.random.Generator(np.random.PCG64(stream_key(seed, epoch, "custom")))
             index = _checked_index(fn(data, epoch, rng), len(data), f"The custom order of epoch {epoch}")
             return IndexPlan(index, None, digest_arrays(index))

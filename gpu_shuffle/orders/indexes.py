@@ -1,19 +1,20 @@
 """What the orders that keep an index array have in common."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.common import checks
+from gpu_shuffle.rows import Array
 
 PLACE_BITS = 31
 PLACE_MASK = MAX_INDEXED = 2**PLACE_BITS - 1
 """The most rows, and the most positions, so that one of each fits in an int64."""
 
-_STRIDE = 1 << 16
+_HOST_SLICE = 1 << 15  # Stays in the cache.
+_DEVICE_SLICE = 1 << 24  # Is worth a launch.
 
 
 def check_indexable(order: str, num_rows: int) -> None:
@@ -28,11 +29,20 @@ def sample_count(num_samples: object) -> int | None:
     return None if num_samples is None else checks.integer("num_samples", num_samples, 1, MAX_INDEXED)
 
 
-def sorted_pairs(keys: NDArray[np.integer[Any]]) -> NDArray[np.int64]:
+def slices(size: int, xp: Any) -> Iterator[slice]:
+    """For element-wise work whose intermediate results should take little memory."""
+    step = _HOST_SLICE if xp is np else _DEVICE_SLICE
+    return (slice(first, min(first + step, size)) for first in range(0, size, step))
+
+
+def sorted_pairs(keys: Array, xp: Any = np) -> Array:
     """`key << PLACE_BITS | place` for each of `keys`, sorted: a stable argsort, several times as fast."""
-    pairs: NDArray[np.int64] = np.left_shift(keys, PLACE_BITS, dtype=np.int64)
-    for first in range(0, len(pairs), _STRIDE):  # In strides, to need no second array.
-        pairs[first : first + _STRIDE] |= np.arange(first, min(first + _STRIDE, len(pairs)))
+    pairs = xp.empty(len(keys), np.int64)
+    for part in slices(len(keys), xp):
+        some = pairs[part]
+        some[...] = keys[part]
+        some <<= PLACE_BITS
+        some |= xp.arange(part.start, part.stop)
     pairs.sort()
     return pairs
 
@@ -41,12 +51,3 @@ def stream_key(seed: int, epoch: int, purpose: str) -> int:
     """63 bits that start a stream of the kernels' counter-based hash."""
     low, high, *_ = Permutation.keyed(1, seed, epoch, purpose).keys
     return (high << 32 | low) >> 1
-
-
-def digest_arrays(*arrays: NDArray[Any]) -> str:
-    """For `Plan.digest`. Arrays with an entry for each row need a hash that runs at memory speed."""
-    state = xxhash.xxh3_64()
-    for array in arrays:
-        state.update(len(array).to_bytes(8, "little"))
-        state.update(np.ascontiguousarray(array).data)
-    return state.hexdigest()

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.backends.vectors import Array
-from gpu_shuffle.orders.base import Order, Planner, Rows
+from gpu_shuffle.orders.base import EpochPlanner, Order, Rows
 from gpu_shuffle.orders.plan import Plan
-from gpu_shuffle.orders.schedule import Geometry, NoScheduleError
+from gpu_shuffle.orders.schedule import Batching, NoScheduleError
+from gpu_shuffle.rows import Array
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class Lanes(Order):
 
     reshuffles: ClassVar[bool] = False
 
-    def check_steps(self, rows: Rows, geometry: Geometry) -> None:
-        _plan(rows.num_rows, geometry)
+    def check_steps(self, rows: Rows, batching: Batching) -> None:
+        _plan(rows.num_rows, batching)
 
-    def planner(self, rows: Rows, seed: int) -> Planner:
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         num_rows = rows.num_rows
-        return lambda _, geometry: _plan(num_rows, geometry)
+        return lambda _, batching: _plan(num_rows, batching)
 
-    def depends_on(self, geometry: Geometry) -> str:
-        return f"world_size x batch_size = {geometry.world_size * geometry.batch_size}"
+    def depends_on(self, batching: Batching) -> str:
+        return f"world_size x batch_size = {batching.world_size * batching.batch_size}"
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ def _transposed(cells: Array, width: int, height: int) -> Array:
     return (cells - down * width) * height + down
 
 
-def _plan(num_rows: int, geometry: Geometry) -> LanesPlan:
-    batch_size, world_size, _ = geometry
+def _plan(num_rows: int, batching: Batching) -> LanesPlan:
+    batch_size, world_size, _ = batching
     lanes = world_size * batch_size
     if num_rows < lanes:
         raise NoScheduleError(
             f"Lanes needs a row for each of {world_size} x {batch_size} lanes (ranks x batch_size), and there "
-            f"are {num_rows}. Use a smaller batch_size, or shorter windows."
+            f"are {num_rows}. Use a smaller batch_size, fewer ranks, or shorter windows."
         )
     return LanesPlan(lanes, num_rows // lanes)

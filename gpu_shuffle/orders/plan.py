@@ -2,17 +2,18 @@
 
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.permutation import Permutation
+from gpu_shuffle.backends.blocks import as_array
+from gpu_shuffle.backends.permutation import Permutation, RowNumbers, Runs
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.backends.vectors import Array
 from gpu_shuffle.orders.indexes import PLACE_BITS, PLACE_MASK, sorted_pairs
-from gpu_shuffle.orders.schedule import Geometry, Schedule, dealt_schedule, even_schedule
+from gpu_shuffle.orders.schedule import Batching, Schedule, batch_schedule, even_schedule
+from gpu_shuffle.rows import Array
 
 
 class Plan(ABC):
@@ -31,9 +32,13 @@ class Plan(ABC):
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
         """Pairs (row - first, position) for the rows from `first` to `stop`: none, one or many each."""
 
-    def schedule(self, geometry: Geometry, origin: int = 0) -> Schedule:
+    def rows_of(self, backend: Backend, positions: RowNumbers) -> RowNumbers:
+        """`rows_at`, with no array if none is needed."""
+        return self.rows_at(backend, as_array(backend, positions))
+
+    def schedule(self, batching: Batching, origin: int = 0) -> Schedule:
         """The steps from position `origin` on."""
-        return even_schedule(self.size, geometry, origin)
+        return even_schedule(self.size, batching, origin)
 
     @property
     def nbytes(self) -> int:
@@ -58,6 +63,11 @@ class PermutedPlan(Plan):
         backend.permute(self.permutation, positions)
         return positions
 
+    def rows_of(self, backend: Backend, positions: RowNumbers) -> RowNumbers:
+        if isinstance(positions, Runs):
+            return replace(positions, permutation=self.permutation)
+        return self.rows_at(backend, positions)
+
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
         positions = backend.runs(first, stop - first, 0, 1)
         backend.permute(self.permutation, positions, inverse=True)
@@ -75,6 +85,9 @@ class SequentialPlan(Plan):
     def rows_at(self, backend: Backend, positions: Array) -> Array:
         return positions
 
+    def rows_of(self, backend: Backend, positions: RowNumbers) -> RowNumbers:
+        return positions
+
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
         return backend.runs(0, stop - first, 0, 1), backend.runs(first, stop - first, 0, 1)
 
@@ -83,48 +96,67 @@ class SequentialPlan(Plan):
 class IndexPlan(Plan):
     """Any sequence of rows. `bounds`, from 0 to the size, cuts it into batches of the order's choosing."""
 
-    index: NDArray[np.int64]
+    index: Array
     bounds: NDArray[np.int64] | None = None
     checked_digest: str = ""
     ends_short: bool = False
     """Whether the last of those batches is incomplete, so that `drop_last` leaves it out."""
-    _on_device: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
-    _inverse: list[NDArray[np.int64]] = field(default_factory=list, init=False, repr=False)
+    backend: Backend | None = None
+    """The one whose background work made `index`, or None if it is a NumPy array.
+
+    A pass holds its plan until it has called `fence`, so the index outlives the gathers that read it.
+    """
+    _uploaded: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _inverses: dict[bool, Array] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.index, self.bounds, self.checked_digest, self.ends_short)
+        return type(self), (self._host_index(), self.bounds, self.checked_digest, self.ends_short)
 
     @property
     def size(self) -> int:
         return len(self.index)
 
     def rows_at(self, backend: Backend, positions: Array) -> Array:
+        if self._lies_on(backend):
+            return self.index[positions]
         with self._lock:
-            if backend.device not in self._on_device:
-                self._on_device[backend.device] = backend.upload(self.index)
-        return self._on_device[backend.device][positions]
+            if backend.device not in self._uploaded:
+                self._uploaded[backend.device] = backend.upload(self._host_index())
+        return self._uploaded[backend.device][positions]
 
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
+        here = self._lies_on(backend)
+        xp = backend.xp if here else np
         with self._lock:
-            if not self._inverse:
-                self._inverse.append(sorted_pairs(self.index))
-        start, end = np.searchsorted(self._inverse[0], [first << PLACE_BITS, stop << PLACE_BITS])
-        pairs = self._inverse[0][start:end]
-        rows, positions = backend.upload_all([(pairs >> PLACE_BITS) - first, pairs & PLACE_MASK])
+            if here not in self._inverses:
+                self._inverses[here] = sorted_pairs(self.index if here else self._host_index(), xp)
+        inverse = self._inverses[here]
+        start, end = xp.searchsorted(inverse, (first + (stop - first) * xp.arange(2)) << PLACE_BITS).tolist()
+        found = [(inverse[start:end] >> PLACE_BITS) - first, inverse[start:end] & PLACE_MASK]
+        rows, positions = found if here else backend.upload_all(found)
         return rows, positions
 
-    def schedule(self, geometry: Geometry, origin: int = 0) -> Schedule:
+    def schedule(self, batching: Batching, origin: int = 0) -> Schedule:
         if self.bounds is None:
-            return super().schedule(geometry, origin)
-        return dealt_schedule(
-            self.bounds[:-1] if self.ends_short and geometry.drop_last else self.bounds, geometry, origin
+            return super().schedule(batching, origin)
+        return batch_schedule(
+            self.bounds[:-1] if self.ends_short and batching.drop_last else self.bounds, batching, origin
         )
 
     @property
     def nbytes(self) -> int:
-        return self.index.nbytes * (1 + len(self._inverse)) + (0 if self.bounds is None else self.bounds.nbytes)
+        return 8 * self.size * (1 + len(self._inverses)) + (0 if self.bounds is None else self.bounds.nbytes)
 
     @property
     def digest(self) -> str:
         return self.checked_digest
+
+    def _lies_on(self, backend: Backend) -> bool:
+        return self.backend is not None and self.backend.device == backend.device
+
+    def _host_index(self) -> Array:
+        if self.backend is None:
+            return self.index
+        with self.backend.background():
+            return self.backend.download(self.index)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Geometry(NamedTuple):
+class Batching(NamedTuple):
     batch_size: int
     world_size: int
     drop_last: bool
@@ -26,27 +26,29 @@ class Schedule:
     `tail[s * world_size + r]` up to the next bound.
     """
 
-    geometry: Geometry
+    batching: Batching
     origin: int
     even_steps: int
     tail: NDArray[np.int64]
 
     @property
     def steps(self) -> int:
-        return self.even_steps + (len(self.tail) - 1) // self.geometry.world_size
+        return self.even_steps + (len(self.tail) - 1) // self.batching.world_size
 
     def position(self, step: int) -> int:
         """The first position of `step`; for `steps`, the end of the last one."""
-        batch_size, world_size, _ = self.geometry
+        batch_size, world_size, _ = self.batching
         if step <= self.even_steps:
             return self.origin + step * world_size * batch_size
         return int(self.tail[(step - self.even_steps) * world_size])
 
 
-def even_schedule(size: int, geometry: Geometry, origin: int = 0) -> Schedule:
+def even_schedule(size: int, batching: Batching, origin: int = 0) -> Schedule:
     """Full batches, with what is left shared out over the last step or, if that is too little, two."""
-    batch_size, world_size, drop_last = geometry
+    batch_size, world_size, drop_last = batching
     even_steps, left = divmod(size - origin, world_size * batch_size)
+    if not even_steps and 0 < left < world_size:
+        raise _too_few(left, batching, has_whole_step=False)
     if drop_last and not even_steps:
         raise NoScheduleError(
             f"drop_last=True leaves no steps: a step takes {world_size} x {batch_size} rows (ranks x "
@@ -54,23 +56,25 @@ def even_schedule(size: int, geometry: Geometry, origin: int = 0) -> Schedule:
         )
     batches = 0 if drop_last or not left else world_size
     if left < batches:
-        if not even_steps or batch_size == 1:
-            raise _too_few(size - origin, geometry)
+        if batch_size == 1:
+            raise _too_few(size - origin, batching, has_whole_step=True)
         even_steps, left, batches = even_steps - 1, left + world_size * batch_size, 2 * world_size
     share, larger = divmod(left, batches or 1)
     cuts = np.arange(batches + 1)
     tail = origin + even_steps * world_size * batch_size + cuts * share + np.minimum(cuts, larger)
-    return Schedule(geometry, origin, even_steps, tail)
+    return Schedule(batching, origin, even_steps, tail)
 
 
-def dealt_schedule(bounds: NDArray[np.int64], geometry: Geometry, origin: int = 0) -> Schedule:
+def batch_schedule(bounds: NDArray[np.int64], batching: Batching, origin: int = 0) -> Schedule:
     """Ready-cut batches dealt whole, a few of them halved so that the ranks' steps are equal.
 
     From the start of any of its own steps, it gives the rest of itself.
     """
-    world_size = geometry.world_size
+    world_size = batching.world_size
     later = bounds[bounds > origin]
-    if geometry.drop_last:
+    if 0 < (rows := int(bounds[-1]) - origin) < world_size:
+        raise _too_few(rows, batching, has_whole_step=False)
+    if batching.drop_last:
         if len(later) < world_size:
             raise NoScheduleError(
                 f"drop_last=True leaves no steps: there are {len(later)} whole batches for {world_size} "
@@ -78,11 +82,11 @@ def dealt_schedule(bounds: NDArray[np.int64], geometry: Geometry, origin: int = 
             )
         later = later[: len(later) - len(later) % world_size]
     elif missing := -len(later) % world_size:
-        if later[-1] - origin < len(later) + missing:
-            raise _too_few(int(later[-1]) - origin, geometry)
+        if rows < len(later) + missing:
+            raise _too_few(rows, batching, has_whole_step=True)
         cuts = _halvings(bounds[-len(later) - 1 :], origin, missing)
         later = np.insert(later, np.searchsorted(later, cuts), cuts)
-    return Schedule(geometry, origin, 0, np.concatenate([[origin], later]))
+    return Schedule(batching, origin, 0, np.concatenate([[origin], later]))
 
 
 def _halvings(bounds: NDArray[np.int64], origin: int, count: int) -> list[int]:
@@ -105,9 +109,11 @@ def _halvings(bounds: NDArray[np.int64], origin: int, count: int) -> list[int]:
     return sorted(cuts)
 
 
-def _too_few(rows: int, geometry: Geometry) -> NoScheduleError:
+def _too_few(rows: int, batching: Batching, *, has_whole_step: bool) -> NoScheduleError:
+    remedy = "Use fewer ranks, since drop_last=True leaves no steps"
+    if has_whole_step:
+        remedy = "Pass drop_last=True to leave out the incomplete step, or use fewer ranks"
     return NoScheduleError(
-        f"{rows} rows cannot be dealt to {geometry.world_size} ranks in equal steps with no empty batch "
-        f"(batch_size={geometry.batch_size}). Pass drop_last=True to leave out the incomplete step, or "
-        "use fewer ranks."
+        f"{rows} rows cannot be dealt to {batching.world_size} ranks in equal steps with no empty batch "
+        f"(batch_size={batching.batch_size}). {remedy}."
     )

@@ -1,23 +1,26 @@
 """Batches that hold every class in its share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_shuffle.backends.cpu.digests import digest_arrays
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types, checks
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.orders.base import Order, Planner, Rows
+from gpu_shuffle.orders.base import EpochPlanner, Order, Rows, on_current_backend
 from gpu_shuffle.orders.classes import Classes, Shares, checked_shares
-from gpu_shuffle.orders.indexes import check_indexable, digest_arrays, sample_count, stream_key
+from gpu_shuffle.orders.indexes import check_indexable, sample_count, stream_key
 from gpu_shuffle.orders.plan import IndexPlan
-from gpu_shuffle.orders.schedule import Geometry
+from gpu_shuffle.orders.schedule import Batching
+from gpu_shuffle.rows import Array
 
 _SHARES_SHOWN = 6
 
 
-@dataclass
+@dataclass(frozen=True)
 class Stratified(Order):
     """Each class within 2 rows of its share, in every batch of any size on every rank.
 
@@ -37,14 +40,14 @@ class Stratified(Order):
 
     column: str
     _: KW_ONLY
-    shares: Shares | Callable[[int], Shares] = None
+    shares: Shares | Callable[[int], Shares] = field(default=None, hash=False)
     num_samples: int | None = None
 
     def __post_init__(self) -> None:
         checks.column_name("Stratified's column", self.column)
         if not callable(self.shares):
-            self.shares = checked_shares(self.shares, "shares")
-        self.num_samples = sample_count(self.num_samples)
+            checks.assign(self, shares=checked_shares(self.shares, "shares"))
+        checks.assign(self, num_samples=sample_count(self.num_samples))
 
     def check(self, rows: Rows) -> None:
         check_indexable("Stratified", rows.num_rows)
@@ -69,30 +72,43 @@ class Stratified(Order):
             shares = f"{{{', '.join(items)}}}" if len(items) <= _SHARES_SHOWN else f"hash {digest(items)[:16]}"
         return f"Stratified({self.column!r}, shares={shares}, num_samples={self.num_samples})"
 
-    def planner(self, rows: Rows, seed: int) -> Planner:
-        from gpu_shuffle.orders.kernels import draws  # noqa: PLC0415 - Numba is slow to import.
+    def planner(self, rows: Rows, seed: int) -> EpochPlanner:
+        return on_current_backend(rows, self.known_size(rows), lambda backend: self._planner(rows, backend, seed))
 
-        classes, size, shares = Classes.read(rows, self.column), self.known_size(rows), self.shares
+    def _planner(self, rows: Rows, backend: Backend, seed: int) -> EpochPlanner:
+        classes, size, shares = Classes.read(rows, backend, self.column), self.known_size(rows), self.shares
 
-        def plan(epoch: int, _: Geometry) -> IndexPlan:
+        def plan(epoch: int, _: Batching) -> IndexPlan:
             parts = classes.parts(checked_shares(shares(epoch), f"shares({epoch})") if callable(shares) else shares)
             turns = _turns(parts, size, max(size, len(classes.members)), seed, epoch)
-            index = draws.deal_members(turns, classes.members, classes.bounds, stream_key(seed, epoch, "members"))
-            return IndexPlan(index, None, classes.digest + digest_arrays(parts))
+            index = _members(backend, classes, turns, stream_key(seed, epoch, "members"))
+            return IndexPlan(index, None, classes.digest + digest_arrays(parts), backend=backend)
 
         return plan
 
 
-def _turns(parts: NDArray[np.int64], size: int, max_offset: int, seed: int, epoch: int) -> NDArray[np.uint32]:
-    """The class at each position: a stretch of the endless earliest-deadline schedule, from a keyed offset.
+def _members(backend: Backend, classes: Classes, turns: NDArray[np.uint32], key: int) -> Array:
+    """A row of each turn's class."""
+    from gpu_shuffle.orders.turns import draw_members  # noqa: PLC0415 - Numba is slow to import.
 
-    Every prefix of that schedule is less than 1 from the shares, so every stretch is less than 2.
+    if backend.device == "cpu":
+        return draw_members(turns, classes.members.copy(), classes.bounds, key)
+    # The draws only move members about, so their places can stand in for them.
+    places = draw_members(turns, np.arange(len(classes.members), dtype=np.uint32), classes.bounds, key)
+    with backend.background():
+        return classes.members[backend.upload(places.astype(np.int32))].astype(np.int64)
+
+
+def _turns(parts: NDArray[np.int64], size: int, max_offset: int, seed: int, epoch: int) -> NDArray[np.uint32]:
+    """The class at each position: a run of the endless earliest-deadline schedule, from a keyed offset.
+
+    Every prefix of that schedule is less than 1 from the shares, so every run is less than 2.
     """
-    from gpu_shuffle.orders.kernels import draws  # noqa: PLC0415 - Numba is slow to import.
+    from gpu_shuffle.orders.turns import earliest_deadline  # noqa: PLC0415 - Numba is slow to import.
 
     period, ties = int(parts.sum()), stream_key(seed, epoch, "ties")
     offset, horizon = stream_key(seed, epoch, "offset") % min(period, max_offset), 3 * max_offset
     if size % period:
-        return draws.earliest_deadline(parts, offset + size, horizon, ties)[offset:]
+        return earliest_deadline(parts, offset + size, horizon, ties)[offset:]
     # After whole periods every class is exactly at its share, so the end can be joined to the start.
-    return np.roll(draws.earliest_deadline(parts, size, horizon, ties), -offset)
+    return np.roll(earliest_deadline(parts, size, horizon, ties), -offset)

@@ -1,1 +1,1 @@
-"""What to read: files and frames, opened as a `Scan` of parts with known row counts."""
+"""What to read: files and frames, opened as a `Scan` of fragments with known row counts."""

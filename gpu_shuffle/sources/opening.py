@@ -1,39 +1,105 @@
 """From whatever was given as a source to a `Scan`."""
 
+import importlib
+import io
 import os
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from gpu_shuffle.sources.dask_frames import scan_dask_frame
-from gpu_shuffle.sources.files import check_paths
-from gpu_shuffle.sources.frames import scan_frame
+from gpu_shuffle import sources
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common import checks
+from gpu_shuffle.sources.files import urls
+from gpu_shuffle.sources.files.listing import FileSource, check_paths, list_files
+from gpu_shuffle.sources.parquet.source import Parquet
 from gpu_shuffle.sources.scan import Scan, Source
-from gpu_shuffle.sources.suffixes import source_for_paths
+from gpu_shuffle.sources.text.decoding import COMPRESSED_SUFFIXES
+
+T = TypeVar("T")
 
 
-def open_source(source: Any, cache_dir: Path | None = None) -> Scan:
-    scan = _open(source, cache_dir)
-    if not scan.parts:
+def open_source(source: Any, cache_dir: Path | None = None, gpu: Callable[[], Backend | None] = lambda: None) -> Scan:
+    return _with_source(source, lambda found: _with_rows(found.open_for(gpu, cache_dir)))
+
+
+def open_unless_costly(source: Any) -> Scan | Source:
+    """A source that reads all its rows to open is left for whoever has a `cache_dir`."""
+    return _with_source(source, lambda found: found if found.reads_rows_to_open else _with_rows(found.open()))
+
+
+def _with_rows(scan: Scan) -> Scan:
+    if not scan.fragments:
         raise ValueError(f"There are no rows in {scan.description}. Check the path and any filters.")
     return scan
 
 
-def _open(source: Any, cache_dir: Path | None) -> Scan:
-    if isinstance(source, str | os.PathLike | list | tuple):
-        source = source_for_paths(check_paths(source))
-    if isinstance(source, Source):
-        return source.open(cache_dir)
-    # Frames are told apart by name, so that none of their libraries is imported for nothing.
-    library = type(source).__module__.partition(".")[0]
-    if library == "pyspark":
-        raise TypeError(
-            "A Spark DataFrame cannot be read directly. Write it with df.write.parquet(folder), and pass the folder."
-        )
-    if hasattr(source, "__dask_graph__") and hasattr(source, "columns"):
-        return scan_dask_frame(source)
-    if (hasattr(source, "__arrow_c_stream__") or library == "cudf") and hasattr(source, "columns"):
-        return scan_frame(source)
+def _with_source(source: Any, use: Callable[[Source], T]) -> T:
+    if isinstance(source, str | os.PathLike) or checks.is_list(source):
+        return _with_paths(check_paths(source), use)
+    return use(source if isinstance(source, Source) else _wrapped(source))
+
+
+@cache
+def _formats() -> list[type[Source]]:
+    """Every source of this package, so that a new one need be listed nowhere."""
+    for module in pkgutil.walk_packages(sources.__path__, f"{sources.__name__}."):
+        importlib.import_module(module.name)
+    return [kind for kind in _descendants(Source) if kind.__module__.startswith(sources.__name__)]
+
+
+def _descendants(base: Any) -> Iterator[Any]:
+    for kind in base.__subclasses__():
+        yield from (kind, *_descendants(kind))
+
+
+def _wrapped(value: Any) -> Source:
+    for kind in _formats():
+        if source := kind.wrap(value):
+            return source
     raise TypeError(
         "source must be a path, folder, glob or URL, a list of them, a pyarrow, pandas, Polars, cuDF or Dask "
-        f"frame, or Parquet(...), Csv(...), Text(...) or Windows(...); got a {type(source).__name__}."
+        f"frame, a dict of arrays, or Parquet(...), Csv(...), Text(...) or Windows(...); got a {type(value).__name__}."
     )
+
+
+def _with_paths(paths: Sequence[str], use: Callable[[Source], T]) -> T:
+    """Folders are tried as Parquet first, so that a large store of it is listed only once."""
+    kinds = {_format_of(path) for path in paths}
+    if len(kinds) == 1 and Parquet not in kinds:
+        return use(kinds.pop()(paths))
+    try:
+        return use(Parquet(paths))
+    except (FileNotFoundError, PermissionError, io.UnsupportedOperation):
+        raise
+    except (OSError, ValueError) as error:
+        try:
+            examples = _examples(paths, tables=True)
+            if not all(kind.reads_tables for kind in examples):  # It would read the other files too.
+                examples = _examples(paths, tables=False)
+        except (OSError, ValueError):
+            examples = {}
+        if examples.keys() <= {Parquet}:
+            raise error
+    if len(examples) > 1:
+        one, other, *_ = sorted(examples.values())
+        raise ValueError(
+            f"{one} and {other} are files of different kinds. Choose one kind with a glob, such as "
+            '"folder/*.csv", or say how to read them all with Parquet(...), Csv(...) or Text(...).'
+        )
+    return use(next(iter(examples))(paths))
+
+
+def _examples(paths: Sequence[str], *, tables: bool) -> dict[type[FileSource], str]:
+    """The first file of each format."""
+    return {_format_of(file.name): file.name for file, _ in reversed(list_files(paths, tables=tables))}
+
+
+def _format_of(path: str) -> type[FileSource]:
+    stem, suffix = os.path.splitext(urls.innermost(urls.public(path)).lower())
+    suffix = os.path.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
+    if suffix in ("", *Parquet.suffixes):  # The usual case waits for no other format's imports.
+        return Parquet
+    return next((kind for kind in _formats() if issubclass(kind, FileSource) and suffix in kind.suffixes), Parquet)

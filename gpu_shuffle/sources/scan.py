@@ -1,120 +1,25 @@
-"""An opened source: its columns, and its rows as parts that can be read independently."""
+"""A source, and a scan of one: its columns, and its rows as fragments."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
-from gpu_shuffle.sources.schemas import conform, reconcile, resolve
-from gpu_shuffle.sources.statistics import Statistics as Statistics  # noqa: PLC0414 - Segments return it.
-from gpu_shuffle.sources.statistics import combined
+from gpu_shuffle.sources.fragments import PIECE_BYTES, ROW, Decodable, DecodeRequest, Fragment, Piece
+from gpu_shuffle.sources.schemas import find_field, ray_tensor_shape, reconcile, resolve
+from gpu_shuffle.sources.statistics import Statistics, combined
 
-ROW = "_row"
-_DEFAULT_PIECE_BYTES = 16 << 20
 _SAMPLED_ROWS = 32
-
-Types: TypeAlias = Mapping[str, pa.DataType]
-"""Columns by name, each with the plain type to read it as."""
-
-
-class Segment(ABC):
-    """Rows stored together: a row group, a text file, a slice of a frame. It is picklable."""
-
-    num_rows: int
-    where: str
-    """The file or frame, for messages. It holds no secret."""
-
-    @abstractmethod
-    def read(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
-        """At least one column, as stored, in pieces of at most `max_rows`. A name may be "a.b"."""
-
-    @abstractmethod
-    def decoded_bytes(self, name: str) -> int:
-        """An estimate of the column's size in memory."""
-
-    def statistics(self, name: str) -> Statistics:
-        """Of the column's values or, for a list, of its items."""
-        return Statistics()
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A segment's rows, less those that a filter or split leaves out."""
-
-    segment: Segment
-    first_row: int
-    """The `_row` of the segment's first row."""
-    num_rows: int
-    selected: NDArray[np.uint8] | None = None
-    """A bit for each of the segment's rows, or None for all."""
-
-    def mask(self, first: int = 0, count: int | None = None) -> NDArray[np.bool_]:
-        """Which of a run of the segment's rows belong to the part."""
-        count = self.segment.num_rows - first if count is None else count
-        if self.selected is None:
-            return np.ones(count, np.bool_)
-        bits = np.unpackbits(self.selected[first // 8 : -(-(first + count) // 8)])
-        return bits[first % 8 :][:count].view(np.bool_)
-
-    def keep(self, kept: NDArray[np.bool_]) -> "Part":
-        """Only those of its rows for which `kept` is true."""
-        if kept.all():
-            return self
-        mask = self.mask()
-        mask[np.flatnonzero(mask)] = kept
-        return replace(self, num_rows=int(kept.sum()), selected=np.packbits(mask))
-
-    def statistics(self, name: str) -> Statistics:
-        """Of all the segment's rows."""
-        if name == ROW:
-            return Statistics(self.first_row, self.first_row + self.segment.num_rows - 1, False)
-        return self.segment.statistics(name)
-
-    def stored_row_bytes(self, types: Types) -> float:
-        stored = sum(self.segment.decoded_bytes(name) for name in types if name != ROW)
-        return max(1.0, stored / self.segment.num_rows + 8 * (ROW in types))
-
-    def read(self, types: Types, max_bytes: int = _DEFAULT_PIECE_BYTES) -> Iterator[dict[str, pa.Array]]:
-        """Non-empty pieces of about `max_bytes` at most, with exactly the part's rows."""
-        segment, done = self.segment, 0
-        max_rows = max(1, int(max_bytes / self.stored_row_bytes(types)))
-        for count, stored in self._pieces([name for name in types if name != ROW], max_rows):
-            if done + count > segment.num_rows:
-                raise self._miscounted(f"at least {done + count:,}")
-            piece = dict(stored)
-            if ROW in types:
-                piece[ROW] = pa.array(np.arange(count) + self.first_row + done)
-            piece = {name: conform(piece[name], type, name, segment.where) for name, type in types.items()}
-            if self.selected is not None:
-                mask = pa.array(self.mask(done, count))
-                piece = {name: array.filter(mask) for name, array in piece.items()}
-            done += count
-            if len(next(iter(piece.values()))):
-                yield piece
-        if done != segment.num_rows:
-            raise self._miscounted(f"{done:,}")
-
-    def _pieces(self, names: list[str], max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
-        total = self.segment.num_rows
-        if not names:
-            yield from ((min(max_rows, total - first), {}) for first in range(0, total, max_rows))
-            return
-        for piece in self.segment.read(names, max_rows):
-            yield len(piece[names[0]]), piece
-
-    def _miscounted(self, found: str) -> OSError:
-        return OSError(
-            f"{self.segment.where} gave {found} rows where {self.segment.num_rows:,} were expected. It is "
-            "damaged, or changed after the loader was made: restore it, or make a new loader."
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,19 +29,31 @@ class Scan:
     """What `columns=None` selects."""
     schemas: Sequence[tuple[str, pa.Schema]]
     """Each distinct schema, with the first file that has it."""
-    parts: Sequence[Part]
+    fragments: Sequence[Fragment]
     """None is empty."""
     identity: str | None
     """A hash that changes whenever the rows could have, or None if they cannot be cached."""
-    filtered: bool = False
-    """Whether rows were chosen by their values, so that a segment's footer says little of its part."""
+    filters: str = ""
+    """In words, what chose rows by their values, so that footers say little of them."""
+    on_gpu: bool = False
+    """Whether the rows are in a GPU's memory already."""
+    shared: bool = False
+    """Whether other scans have the same fragments."""
+    splits: tuple[tuple[int, int, int], ...] = ()
+    """For each `split` that chose its rows, the seed and the range of draws."""
+    excluded: Sequence[tuple[str, pa.Schema]] = ()
+    """If a filter has left files out, the schemas of all, theirs included."""
+    whole: frozenset[str] = frozenset()
+    """Columns that are read as integers, though some files hold them as floats."""
+    numbers_in_text: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Columns inferred to be text in which a value alone would be an integer or a bool, each with where one is."""
 
     @cached_property
     def num_rows(self) -> int:
-        return sum(part.num_rows for part in self.parts)
+        return sum(fragment.num_rows for fragment in self.fragments)
 
     def stored_types(self, name: str) -> list[tuple[str, pa.DataType]]:
-        """A column's type in each schema. "a.b" names a struct's field."""
+        """A column's type in each schema. "a.b" names a struct's field. Where it is missing, it is null."""
         found = [(where, resolve(schema, name, where)) for where, schema in self.schemas]
         present = [(where, type) for where, type in found if type is not None]
         if name == ROW:
@@ -146,68 +63,117 @@ class Scan:
                     "it, or leave it out with columns=."
                 )
             return [(self.description, pa.int64())]
-        if not present:
+        if not present and not self._excluded_types(name):
             raise ValueError(
                 f"There is no column {name!r} in {self.description}. "
                 f"{checks.suggestion(name, [*self._all_names(), ROW])}"
             )
-        for where, type in found:
-            if type is None:
-                raise ValueError(
-                    f"Column {name!r} is in {present[0][0]} but not in {where}. Leave it out with "
-                    "columns=, or write it to every file."
-                )
-        return present
+        for (where, schema), (_, type) in zip(self.schemas, found, strict=True):
+            if type is None and present:
+                self._check_may_lack(name, present[0][0], where, schema)
+        return [(where, pa.null() if type is None else type) for where, type in found]
 
     def type_of(self, name: str) -> pa.DataType:
         """The plain type that holds the column's values from every file."""
         if name not in self._types:
-            self._types[name] = reconcile(name, self.stored_types(name))
+            stored, excluded = self.stored_types(name), self._excluded_types(name)
+            self._types[name] = reconcile(name, stored, excluded, whole=name in self.whole)
         return self._types[name]
 
-    def read(self, name: str, max_bytes: int = _DEFAULT_PIECE_BYTES) -> Iterator[pa.Array]:
+    def declared_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape that the files' metadata gives a column of flat lists."""
+        fields = ((where, find_field(schema, name, where)) for where, schema in self.schemas)
+        shapes = {shape: where for where, one in fields if one and (shape := ray_tensor_shape(one, where))}
+        if len(shapes) > 1:
+            shown = " and ".join(f"{shape} in {where}" for shape, where in shapes.items())
+            raise ValueError(f"Column {name!r} has the shapes {shown}. Load it with Ragged({name!r}).")
+        return next(iter(shapes), None)
+
+    def as_whole(self, names: Iterable[str]) -> "Scan":
+        return replace(self, whole=frozenset(names))
+
+    def read(self, name: str, max_bytes: int = PIECE_BYTES) -> Iterator[pa.Array]:
         types = {name: self.type_of(name)}
-        for part in self.parts:
-            yield from (piece[name] for piece in part.read(types, max_bytes))
+        for fragment in self.fragments:
+            yield from (piece[name] for piece in fragment.read(types, max_bytes))
+
+    def decodables(self, request: DecodeRequest) -> Iterator[Decodable]:
+        for _, (first, *others) in groupby(self.fragments, type):
+            yield from first.joined([first, *others], request)
+
+    def pieces(self, request: DecodeRequest) -> Iterator[Piece]:
+        """Every row, in order, for a back end."""
+        return (piece for unit in self.decodables(request) for piece in unit.decode(request))
+
+    def decodes_on_device(self, request: DecodeRequest) -> bool:
+        """Whether any of the request's columns, in any of a few fragments, need not pass through Arrow."""
+        return any(fragment.device_columns(request) for fragment in self.sample)
+
+    def release(self) -> None:
+        for fragment in () if self.shared else self.fragments:
+            fragment.release()
 
     def statistics(self, name: str) -> Statistics:
-        return combined(part.statistics(name) for part in self.parts)
+        return combined(fragment.statistics(name) for fragment in self.fragments)
 
     def row_bytes(self, name: str) -> float:
         """An estimate of the column's mean size in memory."""
-        return sum(part.stored_row_bytes({name: pa.null()}) * share for part, share in self.sample.items())
+        return sum(fragment.row_bytes([name]) * share for fragment, share in self.sample.items())
 
     @cached_property
-    def sample(self) -> dict[Part, float]:
-        """The parts in which a few evenly spaced rows lie, with the share of those that each has."""
-        ends = np.cumsum([part.num_rows for part in self.parts])
+    def sample(self) -> dict[Fragment, float]:
+        """The fragments in which a few evenly spaced rows lie, with the share of those that each has."""
+        ends = np.cumsum([fragment.num_rows for fragment in self.fragments])
         rows = [(2 * i + 1) * self.num_rows // (2 * _SAMPLED_ROWS) for i in range(_SAMPLED_ROWS)]
         counts = Counter(np.searchsorted(ends, rows, side="right").tolist())
-        return {self.parts[index]: count / _SAMPLED_ROWS for index, count in counts.items()}
+        return {self.fragments[index]: count / _SAMPLED_ROWS for index, count in counts.items()}
 
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:
         return {}
 
+    def _check_may_lack(self, name: str, has_it: str, where: str, schema: pa.Schema) -> None:
+        """Nulls would hide a misspelt header, a missing one, or a file of another table."""
+        usual = dict(self.schemas)[has_it].names
+        respelt = [other for other in schema.names if _folded(other) == _folded(name) and other not in usual]
+        if respelt or set(usual).isdisjoint(schema.names):
+            why = f"calls it {respelt[0]!r}" if respelt else "has none of that file's columns"
+            raise ValueError(
+                f"Column {name!r} is in {has_it} but not in {where}, which {why}. Give the files the same column "
+                "names, or leave that file out."
+            )
+
+    def _excluded_types(self, name: str) -> list[pa.DataType]:
+        with suppress(ValueError):
+            return [type for where, schema in self.excluded if (type := resolve(schema, name, where)) is not None]
+        return []
+
     def _all_names(self) -> Iterator[str]:
         for _, schema in self.schemas:
-            for field in schema:
-                yield from (field.name, *(child.name for child in field.flatten()))
+            for column in schema:
+                yield from (column.name, *(child.name for child in column.flatten()))
 
 
 class Source(ABC):
     """A description of rows, which `open` checks and counts."""
 
+    @property
+    def reads_rows_to_open(self) -> bool:
+        return False
+
+    @classmethod
+    def wrap(cls, value: Any) -> "Source | None":
+        """A source of this kind, if `value` is an object that stands for one."""
+        return None
+
     @abstractmethod
     def open(self, cache_dir: Path | None = None) -> Scan:
         """`cache_dir` is where a source may keep what is costly to work out again."""
 
+    def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
+        """`open`, for a source that may choose its rows on the GPU that `gpu` gives."""
+        return self.open(cache_dir)
 
-def whole_parts(segments: Sequence[Segment]) -> list[Part]:
-    """A part for each segment that has rows, numbered through."""
-    parts, first_row = [], 0
-    for segment in segments:
-        if segment.num_rows:
-            parts.append(Part(segment, first_row, segment.num_rows))
-            first_row += segment.num_rows
-    return parts
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()

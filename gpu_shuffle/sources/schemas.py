@@ -1,15 +1,19 @@
 """Finding a column in schemas that differ from file to file, and one type for all its values."""
 
-from collections.abc import Mapping, Sequence
+import json
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_shuffle.backends.arrow import offsets_of
-from gpu_shuffle.common import arrow_types
+from gpu_shuffle.common import arrow_types, callers
+from gpu_shuffle.rows import offsets_of
 
 _types = pa.types
+_RAY_TENSORS = b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"
 
 
 def field_path(schema: pa.Schema, name: str) -> list[str]:
@@ -18,6 +22,11 @@ def field_path(schema: pa.Schema, name: str) -> list[str]:
 
 
 def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
+    field = find_field(schema, name, where)
+    return None if field is None else field.type
+
+
+def find_field(schema: pa.Schema, name: str, where: str) -> pa.Field | None:
     parent: pa.Schema | pa.DataType = schema
     for step in field_path(schema, name):
         indices = parent.get_all_field_indices(step) if isinstance(parent, pa.Schema | pa.StructType) else []
@@ -25,8 +34,23 @@ def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
             raise ValueError(f"{where} has {len(indices)} columns named {name!r}. Rename all but one.")
         if not indices:
             return None
-        parent = parent.field(indices[0]).type
-    return parent
+        field = parent.field(indices[0])
+        parent = field.type
+    return field
+
+
+def ray_tensor_shape(field: pa.Field, where: str) -> tuple[int, ...] | None:
+    """Ray Data stores a tensor as a flat list, with its shape in an extension type that Arrow knows only with Ray."""
+    if getattr(field.type, "extension_name", "").encode() in _RAY_TENSORS:
+        return tuple(field.type.shape)
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name") not in _RAY_TENSORS:
+        return None
+    try:
+        return tuple(map(operator.index, json.loads(metadata[b"ARROW:extension:metadata"])))
+    except (KeyError, ValueError, TypeError):  # Some releases of Ray pickle it, and a file's code is never run.
+        callers.warn(f"The shape of Ray's tensor column {field.name!r} in {where} is not JSON, so its rows come flat.")
+        return None
 
 
 def pick(batch: pa.RecordBatch, paths: Mapping[str, Sequence[str]]) -> dict[str, pa.Array]:
@@ -38,12 +62,18 @@ def pick(batch: pa.RecordBatch, paths: Mapping[str, Sequence[str]]) -> dict[str,
     }
 
 
-def reconcile(name: str, types: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:
+def reconcile(
+    name: str, types: Sequence[tuple[str, pa.DataType]], excluded: Iterable[pa.DataType], *, whole: bool
+) -> pa.DataType:
+    """Integers beside floats become float64 or, if `whole`, stay integers.
+
+    The types of files that a filter `excluded` only widen it, so that a filter changes no batch's type.
+    """
     first_where, first = types[0]
     common = arrow_types.plain(first)
     for where, type in types[1:]:
         try:
-            common = _join(common, arrow_types.plain(type))
+            common = _join(common, arrow_types.plain(type), pa.int64() if whole else pa.float64())
         except (TypeError, ValueError):
             raise ValueError(
                 f"Column {name!r} is {type} in {where} but {common} in the files from {first_where} on. "
@@ -51,6 +81,9 @@ def reconcile(name: str, types: Sequence[tuple[str, pa.DataType]]) -> pa.DataTyp
             ) from None
         if _types.is_null(first):
             first_where, first = where, type
+    for type in excluded:
+        with suppress(TypeError, ValueError):
+            common = _join(common, arrow_types.plain(type), None)
     return _without_null_type(common)
 
 
@@ -61,9 +94,15 @@ def conform(array: pa.Array, type: pa.DataType, name: str, where: str) -> pa.Arr
     try:
         return _cast(array, type)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        stored, wanted = arrow_types.innermost(arrow_types.plain(array.type)), arrow_types.innermost(type)
+        remedy = "Write the files with one type"
+        if _is_mixed(stored, wanted):
+            remedy = (
+                f'Pass dtype="{"int64" if _types.is_integer(stored) else "float64"}", write the files with one type'
+            )
         raise ValueError(
-            f"Column {name!r} of {where} is {array.type} and cannot be read as {type}: {error}. Write the "
-            "files with one type, or leave the column out with columns=."
+            f"Column {name!r} of {where} is {array.type} and cannot be read as {type}: {error}. {remedy}, or "
+            "leave the column out with columns=."
         ) from None
 
 
@@ -94,11 +133,18 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         # Arrow would refuse, or round times before 1970 up.
         ticks = array.view(pa.int64()).fill_null(0).to_numpy()
         return pa.array(ticks // 1000, mask=np.asarray(array.is_null())).view(type)
+    if _types.is_floating(array.type) and _types.is_integer(type):
+        array = array.cast(pa.float64())
+        array = pc.if_else(pc.is_nan(array), None, array)  # pandas' gaps, which made the integers floats.
     return array.cast(type)
 
 
-def _join(a: pa.DataType, b: pa.DataType) -> pa.DataType:
-    """A type that holds the values of two plain types of one kind."""
+def _is_mixed(a: pa.DataType, b: pa.DataType) -> bool:
+    return any(_types.is_integer(one) and _types.is_floating(other) for one, other in ((a, b), (b, a)))
+
+
+def _join(a: pa.DataType, b: pa.DataType, mixed: pa.DataType | None) -> pa.DataType:
+    """A type that holds the values of two plain types of one kind. Integers and floats give `mixed`, if any."""
     if a == b or _types.is_null(b):
         return a
     if _types.is_null(a):
@@ -106,9 +152,11 @@ def _join(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     if arrow_types.is_list(a) and arrow_types.is_list(b):
         if isinstance(a, pa.FixedShapeTensorType) or isinstance(b, pa.FixedShapeTensorType):
             raise TypeError
-        return pa.large_list(_join(a.value_type, b.value_type))
+        return pa.large_list(_join(a.value_type, b.value_type, mixed))
     if _types.is_struct(a) and _types.is_struct(b) and sorted(a.names) == sorted(b.names):
-        return pa.struct([(field.name, _join(field.type, b.field(field.name).type)) for field in a])
+        return pa.struct([(field.name, _join(field.type, b.field(field.name).type, mixed)) for field in a])
+    if mixed is not None and _is_mixed(a, b):
+        return mixed
     # Microseconds are what batches have, and unlike nanoseconds they reach the year 9999.
     if _types.is_timestamp(a) and _types.is_timestamp(b):
         return pa.timestamp(a.unit if a.unit == b.unit else "us", a.tz if a.tz == b.tz else "UTC")

@@ -88,9 +88,9 @@ def test_code_from_the_first_rows_allows_for_nulls_in_later_ones(command, tmp_pa
     assert len(pasted(out)["a"]) == 100
 
 
-def test_a_column_that_only_some_files_have_is_named_and_left_out(command, tmp_path):
+def test_a_column_on_which_files_disagree_is_named_and_left_out(command, tmp_path):
     pq.write_table(pa.table({"a": [1], "b": [2]}), tmp_path / "0.parquet")
-    pq.write_table(pa.table({"a": [3]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": [3], "b": ["x"]}), tmp_path / "1.parquet")
     _, out, _ = command("inspect", tmp_path / "0.parquet", tmp_path / "1.parquet")
     assert "differs between files" in out
     assert list(pasted(out)) == ["a"]

@@ -4,7 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.backends.cpu.backend import CpuBackend
-from gpu_shuffle.orders.schedule import Geometry
+from gpu_shuffle.common import arrow_types
+from gpu_shuffle.orders.schedule import Batching
+from gpu_shuffle.rows import from_arrow
 
 BACKEND = CpuBackend(1)
 
@@ -12,15 +14,29 @@ BACKEND = CpuBackend(1)
 class Columns:
     """The `Rows` of an order. Any column of integers can serve as lengths."""
 
-    def __init__(self, **columns):
-        self.table = pa.table(columns)
+    def __init__(self, backend=BACKEND, /, **columns):
+        self.table, self._backend = pa.table(columns), backend
         self.num_rows = len(self.table)
 
     def read(self, column):
         return (batch[column] for batch in self.table.to_batches(max_chunksize=777))
 
+    def type_of(self, column):
+        return arrow_types.plain(self.table[column].type)
+
+    def backend(self, positions=0):
+        return self._backend
+
+    def vectors(self, backend, projection):
+        for piece in self.read(projection.column):
+            array = projection.apply(piece.cast(self.type_of(projection.column)), "the table")
+            with backend.background():
+                vector = from_arrow(array).map(backend.upload)
+            yield vector
+
     def lengths(self, key):
-        return self.table[key].to_numpy()
+        with self._backend.background():
+            return self._backend.upload(self.table[key].to_numpy())
 
     def padding(self, key):
         return 1
@@ -29,9 +45,9 @@ class Columns:
         return []
 
 
-def plans(order, columns, epochs=1, batch_size=8, seed=0):
-    planner = order.planner(Columns(**columns), seed)
-    return (planner(epoch, Geometry(batch_size, 1, False)) for epoch in range(epochs))
+def plans(order, columns, epochs=1, batch_size=8, seed=0, world_size=1, backend=BACKEND):
+    planner = order.planner(Columns(backend, **columns), seed)
+    return (planner(epoch, Batching(batch_size, world_size, False)) for epoch in range(epochs))
 
 
 def rows(plan):

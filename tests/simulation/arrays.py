@@ -2,6 +2,7 @@
 
 import math
 import operator
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,8 @@ class ndarray:
             memptr = machine.thread.allocator(nbytes)
         whole = memptr.mem if isinstance(memptr.mem, Allocation) else machine.allocation_at(memptr.ptr, nbytes)
         self._memory = whole
-        self._host = np.asarray(whole)[memptr.ptr - whole.ptr :][:nbytes].view(dtype).reshape(shape)
+        held = SimpleNamespace(__array_interface__=whole.__array_interface__, whole=whole, owner=memptr.mem)
+        self._host = np.asarray(held)[memptr.ptr - whole.ptr :][:nbytes].view(dtype).reshape(shape)
 
     shape = property(lambda self: self._host.shape)
     dtype = property(lambda self: self._host.dtype)
@@ -108,6 +110,14 @@ class ndarray:
 
     def copy(self):
         return compute("copy", np.copy, self)
+
+    def take(self, indices):
+        return self[indices]
+
+    def sort(self):
+        if not self.flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
+        self[...] = compute("sort", np.sort, self)
 
     # To and from the host
 
@@ -257,9 +267,9 @@ def _add_reduction(name):
     setattr(ndarray, name, lambda self, axis=None: compute(name, getattr(np, name), self, axis=axis))
 
 
-for _name in "add sub mul floordiv mod and or xor lshift rshift eq ne lt le gt ge neg abs invert".split():  # noqa: SIM905
+for _name in "add sub mul truediv floordiv mod and or xor lshift rshift eq ne lt le gt ge neg abs invert".split():  # noqa: SIM905
     _add_operator(_name)
-for _name in ("all", "any", "cumsum", "max", "min", "sum"):
+for _name in ("all", "any", "argmax", "argmin", "cumsum", "max", "min", "sum"):
     _add_reduction(_name)
 
 # Each function, and the keywords that it may be given.
@@ -267,6 +277,7 @@ KEYWORDS = {
     **dict.fromkeys(("floor", "isfinite", "isinf", "isnan", "maximum", "minimum", "where"), ()),
     **dict.fromkeys(("argsort", "count_nonzero", "diff", "flatnonzero", "sort", "unique"), ()),
     **dict.fromkeys(("arange", "cumsum", "full", "ones", "zeros"), ("dtype",)),
+    "ceil": (),
     "bincount": ("minlength",),
     "concatenate": ("axis",),
     "searchsorted": ("side",),
@@ -289,6 +300,17 @@ def empty(shape, dtype=float):
 
 def empty_like(a):
     return ndarray(a.shape, a.dtype)
+
+
+def asarray(a):
+    """Of another library's device array, with no copy. CuPy waits only for a stream that the interface names."""
+    interface = a.__cuda_array_interface__
+    array = object.__new__(ndarray)
+    array._memory = machine.allocation_at(interface["data"][0])
+    array._host = np.asarray(SimpleNamespace(__array_interface__=interface, owner=a))
+    if array._memory.gpu != machine.gpu():
+        machine.fault("An array is taken from another GPU than the current one, which copies it.")
+    return array
 
 
 def ascontiguousarray(a):

@@ -1,8 +1,10 @@
 """The part of CuPy that the simulation offers. test_rapids.py checks each name against the real one."""
 
 import ctypes
+import weakref
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 from tests.simulation import arrays, kernels
@@ -82,7 +84,7 @@ class OutOfMemoryError(MemoryError):
 
 class MemoryPool:
     def __init__(self):
-        self._arenas = defaultdict(Arena)
+        self._arenas = defaultdict(partial(Arena, weakref.ref(self)))
         with machine.lock:
             machine.pools.add(self)
 
@@ -174,6 +176,7 @@ module = SimpleNamespace(
     ndarray=arrays.ndarray,
     empty=arrays.empty,
     empty_like=arrays.empty_like,
+    asarray=arrays.asarray,
     ascontiguousarray=arrays.ascontiguousarray,
     **{name: arrays.function(name) for name in arrays.KEYWORDS},
     cuda=SimpleNamespace(
@@ -197,11 +200,13 @@ module = SimpleNamespace(
             RangePop=lambda: machine.ranges.append(None),
         ),
         runtime=SimpleNamespace(
+            deviceSynchronize=lambda: machine.wait_for_gpu(machine.gpu()),
             driverGetVersion=lambda: 13000,
             getDevice=lambda: machine.thread.gpu or 0,
             getDeviceCount=lambda: machine.gpus,
             getDeviceProperties=_properties,
             memGetInfo=lambda: (max(0, _free_bytes()), machine.memory),
+            pointerGetAttributes=lambda ptr: SimpleNamespace(device=machine.allocation_at(ptr).gpu),
             setDevice=lambda device: machine.select(device),  # noqa: PLW0108 - Named as CuPy names it.
         ),
     ),

@@ -28,6 +28,10 @@ _PRELUDE = """
 struct Dimensions { unsigned x, y; };
 static Dimensions gridDim, blockDim, blockIdx, threadIdx;
 static inline int __clzll(long long value) { return value ? __builtin_clzll(value) : 64; }
+static inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned long long)((unsigned __int128)a * b >> 64);
+}
+static inline void atomicMax(long long* at, long long value) { *at = *at < value ? value : *at; }
 
 // Visits the first `threads` of the grid, `step` apart, which is coprime to their number.
 template <class Kernel> static void run_grid(const unsigned long long* shape, Kernel kernel) {

@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class Machine:
         self.thread = _Thread()
         self.allocations = weakref.WeakValueDictionary()
         self._queues, self._host_clock = {}, {}
+        self._stalled = {}
         self._pointers = itertools.count(16)
         self.reset(1, 0)
 
@@ -132,7 +134,20 @@ class Machine:
     def host_wait(self, clock):
         with self.lock:
             self.counts["host_waits"] += 1
+            if any(clock.get(queue, 0) >= tick for queue, tick in self._stalled.items()):
+                self.fault("The host waits for a collective that cannot end until it goes on.")
             _join(self._host_clock, clock)
+
+    @contextmanager
+    def collective(self):
+        """Within the block, the default stream is held up by an all-reduce that waits for another rank."""
+        queue = self.queue(0)
+        self.run("all_reduce", queue=queue)
+        self._stalled = {queue: queue.clock[queue]}
+        try:
+            yield
+        finally:
+            self._stalled = {}
 
     def wait_for_gpu(self, gpu):
         with self.lock:
@@ -149,6 +164,8 @@ class Machine:
 
     def allocation_at(self, pointer, nbytes=1):
         with self.lock:
+            if (one := self.allocations.get(pointer)) and nbytes <= one.nbytes:
+                return one
             for one in list(self.allocations.values()):
                 if one.ptr <= pointer and pointer + nbytes <= one.ptr + one.nbytes:
                     return one
@@ -188,13 +205,16 @@ class Allocation:
         if self._poisoned:
             self._buffer.fill(FREED)
         if self._arena is not None:
+            if self._arena.pool and self._arena.pool() is None:  # CuPy then never frees the block that it is part of.
+                machine.counts["bytes_lost"] += self.nbytes
             self._arena.freed.append((self.nbytes, self.reads, self.writes))
 
 
 class Arena:
     """What a pool keeps for one stream. A real one splits and merges, so any freed block may come back next."""
 
-    def __init__(self):
+    def __init__(self, pool=None):
+        self.pool = pool
         self.freed, self.cached_bytes, self.live_bytes = deque(), 0, 0
         self._accesses = {}
 

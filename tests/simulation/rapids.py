@@ -4,6 +4,7 @@ Reader options are built for real, and libcudf's footer parser says which type e
 pyarrow supplies the values.
 """
 
+import decimal
 import inspect
 import struct
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from gpu_shuffle.backends.cuda import decoder
 from tests.simulation import arrays
 from tests.simulation.machine import Allocation, machine
 
+_INT8 = plc.DataType(plc.TypeId.INT8)
 _read_signature = inspect.signature(plc.io.parquet.read_parquet)
 
 
@@ -65,10 +67,14 @@ def read_parquet(options, **keywords):
     footers = [_footer(path) for path in settings["paths"]]  # SourceInfo does not keep them alive.
     schema = plc.io.parquet_metadata.read_parquet_metadata(plc.io.SourceInfo(footers)).schema()
     stored = {column.name(): column for column in schema.root().children()}
-    names = [name for name in stored if name in settings["set_column_names"]]  # Not in the order asked for.
+    wanted = settings["set_column_names"]
+    # Not in the order asked for.
+    names = [name for name in stored if any(one == name or one.startswith(f"{name}.") for one in wanted)]
+    for path in settings["paths"]:
+        _check_page_indexes(path)
     try:
         tables = [
-            pq.ParquetFile(path).read_row_groups(groups, names, use_threads=False)
+            pq.ParquetFile(path).read_row_groups(groups, wanted, use_threads=False)
             for path, groups in zip(settings["paths"], settings["set_row_groups"], strict=True)
         ]
     except (OSError, pa.ArrowException) as error:
@@ -76,12 +82,45 @@ def read_parquet(options, **keywords):
     if sum(table.nbytes for table in tables) > machine.memory - machine.used_bytes(queue.gpu):
         raise MemoryError("std::bad_alloc: out_of_memory")
     machine.counts["decodes"] += 1
-    columns = []
-    for name in names:
+    columns, specs = [], []
+    for name in (name for name in names if name in tables[0].column_names):
         chunks = [_without_encodings(chunk) for table in tables for chunk in table[name].chunks]
         whole = pa.concat_arrays([chunk.cast(chunks[0].type) for chunk in chunks])
-        columns.append(to_column(whole, _leaf_type(stored[name]), queue))
-    return plc.io.TableWithMetadata(plc.Table(columns), [(name, []) for name in names])
+        if pa.types.is_fixed_size_binary(whole.type):  # reader_impl.cpp never reads these as strings.
+            lists = pa.array([row and list(row) for row in whole.to_pylist()], pa.list_(pa.uint8()))
+            columns.append(to_column(lists, plc.DataType(plc.TypeId.UINT8), queue))
+        else:
+            columns.append(_read_column(whole, stored[name], queue))
+        specs.append(_name_spec(name, whole.type))
+    return plc.io.TableWithMetadata(plc.Table(columns), specs)
+
+
+def _check_page_indexes(path):
+    """Where a file has strings, libcudf reads every page index, and takes zeros for one of no pages."""
+    metadata, size = pq.read_metadata(path), Path(path).stat().st_size
+    last = metadata.row_group(metadata.num_row_groups - 1)
+    chunks = list(map(last.column, range(last.num_columns)))
+    if any(chunk.physical_type == "BYTE_ARRAY" for chunk in chunks) and chunks[-1].has_offset_index:
+        start = (chunks[-1].dictionary_page_offset or chunks[-1].data_page_offset) + chunks[-1].total_compressed_size
+        if Path(path).read_bytes()[start : size - metadata.serialized_size - 8].endswith(bytes(50)):
+            machine.fault("libcudf is given a file whose page indexes were not fetched.")
+
+
+def _read_column(array, schema, queue):
+    if not pa.types.is_struct(array.type):
+        return to_column(array, _leaf_type(schema), queue)
+    stored = {child.name(): child for child in schema.children()}
+    # A required field has no mask of its own, even under a null struct.
+    fields = [array.field(f.name) if f.nullable else array.field(f.name).fill_null(0) for f in array.type]
+    children = [_read_column(values, stored[f.name], queue) for values, f in zip(fields, array.type, strict=True)]
+    flags = to_column(pa.array(np.zeros(len(array), np.int8), mask=np.asarray(array.is_null())), _INT8, queue)
+    return plc.Column(
+        plc.DataType(plc.TypeId.STRUCT), len(array), None, flags.null_mask(), array.null_count, 0, children
+    )
+
+
+def _name_spec(name, type):
+    return name, [_name_spec(field.name, field.type) for field in type] if pa.types.is_struct(type) else []
 
 
 def _footer(path):
@@ -118,11 +157,15 @@ def to_column(array, leaf_type, queue):
     array = _without_encodings(array)
     size, type, children, data = len(array), leaf_type, [], None
     if hasattr(array.type, "value_type"):
-        lengths = [len(row) if row.is_valid else 0 for row in array]
+        lengths = array.value_lengths().fill_null(0).to_numpy()
         type, children = plc.DataType(plc.TypeId.LIST), [*offsets(lengths), to_column(array.flatten(), type, queue)]
     elif type.id() == plc.TypeId.STRING:
         rows = [row or b"" for row in array.cast(pa.large_binary()).to_pylist()]
         data, children = span(np.frombuffer(b"".join(rows), np.uint8)), offsets(map(len, rows)) if size else []
+    elif pa.types.is_decimal(array.type):
+        width, scale = plc.types.size_of(type), array.type.scale
+        digits = [0xA5 if row is None else int(row.scaleb(scale, decimal.Context(50))) for row in array.to_pylist()]
+        data = span(np.frombuffer(b"".join(row.to_bytes(width, "little", signed=True) for row in digits), np.uint8))
     else:
         numbers = array.cast(pa.uint8()) if array.type == pa.bool_() else array
         dtype = np.dtype(f"u{numbers.type.byte_width}")
@@ -177,6 +220,18 @@ def _series_to_arrow(series):
 
 def _frame_to_arrow(frame, preserve_index=None):
     return pa.table({name: _series_to_arrow(frame[name]) for name in frame._column_names})
+
+
+def frame_of(table):
+    """A real cuDF frame over the simulation's memory, still being written on the default stream."""
+    columns = []
+    for array in table.combine_chunks().to_batches()[0].columns:
+        leaf = array.type
+        while hasattr(leaf, "value_type"):
+            leaf = leaf.value_type
+        leaf = pa.timestamp(leaf.unit) if pa.types.is_timestamp(leaf) else leaf
+        columns.append(to_column(array, plc.DataType.from_arrow(leaf), machine.queue(0)))
+    return cudf.DataFrame.from_pylibcudf(plc.Table(columns), {"columns": table.column_names})
 
 
 @contextmanager

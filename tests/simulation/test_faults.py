@@ -38,8 +38,8 @@ def planted(name):
 
 def test_a_background_block_that_does_not_wait(tmp_path, fault, monkeypatch):
     monkeypatch.setattr(cupy.Event, "synchronize", lambda self: None)
-    monkeypatch.setattr(memory.Memory, "trim", lambda self: None)
-    with gs.Loader(data.keys(tmp_path, 50), 8, device="cuda") as loader, fault("gather .* no event orders them"):
+    monkeypatch.setattr(memory.MemoryPools, "trim", lambda self: None)
+    with gs.Loader(data.keys(tmp_path, 50), 8, device="cuda") as loader, fault("gather_rows .* no event orders them"):
         next(iter(loader))
 
 
@@ -152,7 +152,7 @@ def test_work_outside_the_pool_or_on_another_gpu(machine, fault):
     with second.background(), fault("on GPU 1 uses memory of GPU 0"):
         array + 1
     with streams.on_gpu(1), fault("is used while GPU 1 is current"):
-        streams.mark(streams._side_stream(0))
+        streams.mark(streams._side_stream(0, False))
 
 
 def test_a_fault_that_was_swallowed_still_fails():

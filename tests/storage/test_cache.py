@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
-from gpu_shuffle.sources.row_groups import RowGroup
+from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from tests.support import data
 
 COLUMNS = {"key": "key", "word": "word", "tokens": gs.Ragged("tokens")}
@@ -30,8 +30,8 @@ def cache(tmp_path):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    calls, read = [], RowGroup.read
-    monkeypatch.setattr(RowGroup, "read", lambda *arguments: calls.append(1) or read(*arguments))
+    calls, read = [], RowGroup.read_stored
+    monkeypatch.setattr(RowGroup, "read_stored", lambda *arguments: calls.append(1) or read(*arguments))
     return calls
 
 

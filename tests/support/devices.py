@@ -12,6 +12,7 @@ from functools import cache
 import pytest
 
 from gpu_shuffle.backends import choice
+from gpu_shuffle.backends.cuda import libraries
 from tests import simulation
 
 GPU_CHECK = os.environ.get("GPU_CHECK")
@@ -62,16 +63,16 @@ def _gpu(kind, monkeypatch):
             with simulation.installed():
                 yield
         finally:
-            if _real_obstacle() is None:
+            if _real_problem() is None:
                 simulation.forget_device()
-    elif obstacle := _real_obstacle():
-        (pytest.fail if GPU_CHECK else pytest.skip)(f"needs a GPU: {obstacle.cause}")
+    elif problem := _real_problem():
+        (pytest.fail if GPU_CHECK else pytest.skip)(f"needs a GPU: {problem.cause}")
     else:
         simulation.forget_device()
         yield
 
 
-_real_obstacle = cache(choice.find_obstacle)
+_real_problem = cache(choice.find_gpu_problem)
 
 
 def _skip_frames(monkeypatch):
@@ -83,3 +84,13 @@ def _skip_frames(monkeypatch):
         return choose(device, needs_cudf=needs_cudf)
 
     monkeypatch.setattr(choice.Device, "choose", staticmethod(choose_or_skip))
+
+
+def cudf_frame(table):
+    """On the real GPU or the simulated one, whichever the test is on."""
+    cudf = pytest.importorskip("cudf", reason="needs RAPIDS; `make test-rapids` runs it")
+    if libraries.cp.module is not simulation.cupy.module:
+        return cudf.DataFrame.from_arrow(table)
+    from tests.simulation import rapids
+
+    return rapids.frame_of(table)

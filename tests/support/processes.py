@@ -1,4 +1,4 @@
-"""Running the programs of tests/training/jobs, with process groups that listen on loopback only."""
+"""Running the programs of tests/support/jobs, with process groups that listen on loopback only."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _QUIET = {
 
 
 def job(name):
-    return ["-m", f"tests.training.jobs.{name}"]
+    return ["-m", f"tests.support.jobs.{name}"]
 
 
 @contextmanager

@@ -8,11 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.arrow import release_host_memory
-from gpu_shuffle.backends.cpu import frames, indices, lists, memory, values
-from gpu_shuffle.backends.cpu import rows as row_kernels
-from gpu_shuffle.backends.layout import Layout
+from gpu_shuffle.backends.blocks import as_array
+from gpu_shuffle.backends.cpu import (
+    dictionaries,
+    digests,
+    draws,
+    frames,
+    gathering,
+    indices,
+    lists,
+    memory,
+    packing,
+    values,
+)
+from gpu_shuffle.backends.cpu import runs as run_kernels
+from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.common import host
+from gpu_shuffle.rows import Layout
+from gpu_shuffle.rows.arrow import release_host_memory
 
 _MAX_DECODE_THREADS = 16
 _MAX_GATHER_THREADS = 4  # Beyond this the trainer's cores are worth more than further gathering.
@@ -27,16 +40,27 @@ class CpuBackend:
     runs = staticmethod(indices.runs)
     permute = staticmethod(indices.permute)
     group = staticmethod(indices.group)
-    pack = staticmethod(row_kernels.pack)
-    try_pack = staticmethod(row_kernels.try_pack)
+    sort_runs = staticmethod(run_kernels.sort_runs)
+    cut_runs = staticmethod(run_kernels.cut_runs)
+    sampler = staticmethod(draws.sampler)
+    race = staticmethod(draws.race)
+    smallest = staticmethod(draws.smallest)
+    dictionary_encode = staticmethod(dictionaries.dictionary_encode)
+    digest = staticmethod(digests.digest_arrays)
+    pack = staticmethod(packing.pack)
+    try_pack = staticmethod(packing.try_pack)
     list_offsets = staticmethod(lists.list_offsets)
     copy_lists = staticmethod(lists.copy_lists)
+    batch_offsets = staticmethod(lists.batch_offsets)
+    longest = staticmethod(lists.longest)
+    repeat = staticmethod(lists.repeat)
     cast_to_float = staticmethod(values.cast_to_float)
     hash_items = staticmethod(values.hash_items)
     look_up = staticmethod(values.look_up)
+    pack_mask = staticmethod(values.pack_mask)
+    unpack_mask = staticmethod(values.unpack_mask)
     to_frame = staticmethod(frames.to_frame)
     category_type = staticmethod(frames.category_type)
-    to_categorical = staticmethod(frames.to_categorical)
 
     def __init__(self, local_ranks: int = 1) -> None:
         self._local_ranks = local_ranks
@@ -79,12 +103,14 @@ class CpuBackend:
 
     host_empty = slab
 
-    def gather(self, layout: Layout, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def gather(
+        self, layout: Layout, words: NDArray[np.uint64], rows: RowNumbers, *, once: bool = False
+    ) -> NDArray[np.uint8]:
         slab = self.slab(layout.slab_bytes(len(rows)))
-        row_kernels.gather(layout, words, rows, slab)
+        gathering.gather(layout, words, as_array(self, rows), slab)
         return slab
 
     def take_rows(self, words: NDArray[np.uint64], rows: NDArray[np.int64]) -> NDArray[np.uint64]:
         taken = self.slab(len(rows) * words.shape[1] * 8).view(np.uint64).reshape(len(rows), words.shape[1])
-        row_kernels.take_rows(words, rows, taken)
+        gathering.take_rows(words, rows, taken)
         return taken

@@ -6,20 +6,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpu_shuffle.backends.arrow import to_arrow
-from gpu_shuffle.backends.vectors import Vector
+from gpu_shuffle.rows import Vector, to_arrow
 
 
-def to_frame(columns: Mapping[str, Vector], schema: pa.Schema) -> Any:
-    return _pandas().DataFrame({field.name: _column(columns[field.name], field) for field in schema}, copy=False)
+def to_frame(columns: Mapping[str, Vector], schema: pa.Schema, categories: Mapping[str, Any]) -> Any:
+    frame = _pandas().DataFrame({field.name: _column(columns[field.name], field) for field in schema}, copy=False)
+    for name, dtype in categories.items():
+        frame[name] = _pandas().Categorical.from_codes(frame[name].fillna(-1).to_numpy("int32"), dtype=dtype)
+    return frame
 
 
 def category_type(categories: pa.Array, ordered: bool) -> Any:
     return _pandas().CategoricalDtype(categories.to_pandas(), ordered)
-
-
-def to_categorical(places: Any, category_type: Any) -> Any:
-    return _pandas().Categorical.from_codes(places.fillna(-1).to_numpy("int32"), dtype=category_type)
 
 
 def _column(vector: Vector, field: pa.Field) -> Any:

@@ -34,7 +34,7 @@ def group(keys: NDArray[np.int64], bounds: NDArray[np.int64]) -> tuple[NDArray[n
 
 @helper
 def _mix(value: int, key: int) -> Any:
-    # Numba widens every result to 64 bits; without these casts half the vector lanes are lost.
+    # Numba widens every result to 64 bits; without these casts half of each vector register is lost.
     mixed = uint32(uint32(value ^ key) * uint32(0x9E3779B1))
     return uint32(uint32(mixed ^ uint32(mixed >> uint32(15))) * uint32(0x85EBCA77))
 

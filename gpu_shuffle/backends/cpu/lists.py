@@ -25,6 +25,29 @@ def copy_lists(
         _copy_lists(*map(address, (source, starts, offsets, target, targets)), len(starts), item_bytes)
 
 
+def batch_offsets(offsets: Indices, bounds: Indices) -> Indices:
+    rebased = np.empty(len(offsets) + len(bounds) - 2, np.int64)
+    _batch_offsets(address(offsets), address(bounds), len(bounds) - 1, address(rebased))
+    return rebased
+
+
+def longest(offsets: Indices, bounds: Indices) -> Indices:
+    return np.maximum.reduceat(np.diff(offsets), bounds[:-1])
+
+
+def repeat(values: Indices, bounds: Indices, total: int) -> Indices:
+    return np.repeat(values, np.diff(bounds))
+
+
+@kernel
+def _batch_offsets(offsets_at: int, bounds_at: int, batches: int, to: int) -> None:
+    offsets, bounds = i64(offsets_at), i64(bounds_at)
+    for batch in range(batches):
+        rebased, first = i64(to + 8 * batch), offsets[bounds[batch]]
+        for i in range(bounds[batch], bounds[batch + 1] + 1):
+            rebased[i] = offsets[i] - first
+
+
 @kernel
 def _list_offsets(offsets_at: int, rows_at: int, count: int, starts_at: int, taken_at: int) -> None:
     offsets, rows, starts, taken = i64(offsets_at), i64(rows_at), i64(starts_at), i64(taken_at)

@@ -7,8 +7,9 @@ from numba import int64, uint64
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cpu.jit import address, helper, i64, kernel, prefetch, u8, u32, u64
-from gpu_shuffle.backends.vectors import Lookup, Vector
 from gpu_shuffle.common import dtypes
+from gpu_shuffle.rows import Vector
+from gpu_shuffle.rows.vectors import Lookup
 
 # The primes of XXH64: github.com/Cyan4973/xxHash, doc/xxhash_spec.md.
 _P1, _P2, _P3, _P4, _P5 = map(
@@ -47,6 +48,15 @@ def look_up(lookup: Lookup, items: Vector, hashes: NDArray[np.uint64]) -> NDArra
     return codes
 
 
+def pack_mask(valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    return np.packbits(valid, bitorder="little")
+
+
+def unpack_mask(mask: NDArray[np.uint8], first: int, count: int) -> NDArray[np.bool_]:
+    bits = np.unpackbits(mask[first // 8 : -(-(first + count) // 8)], bitorder="little")
+    return bits[first % 8 :][:count].view(np.bool_)
+
+
 def _addresses(items: Vector) -> tuple[int, int]:
     """Of the bytes and of their offsets; integers have no offsets."""
     if items.offsets is None:
@@ -79,8 +89,8 @@ def _hash_items(data: int, offsets_at: int, count: int, to: int) -> None:
                 c, d = _absorb(c, words[2]), _absorb(d, words[3])
                 at += 32
             state = _rotate(a, int64(1)) + _rotate(b, int64(7)) + _rotate(c, int64(12)) + _rotate(d, int64(18))
-            for lane in (a, b, c, d):
-                state = (state ^ _absorb(zero, lane)) * _P1 + _P4
+            for accumulator in (a, b, c, d):
+                state = (state ^ _absorb(zero, accumulator)) * _P1 + _P4
         state += size
         while end - at >= 8:
             state = _rotate(state ^ _absorb(zero, u64(at)[0]), int64(27)) * _P1 + _P4

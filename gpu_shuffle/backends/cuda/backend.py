@@ -11,17 +11,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.arrow import from_arrow, release_host_memory
-from gpu_shuffle.backends.blocks import fitting_layout
-from gpu_shuffle.backends.cuda import indices, libraries, lists, values
+from gpu_shuffle.backends.blocks import as_array, fitting_layout
+from gpu_shuffle.backends.cuda import dictionaries, digests, draws, indices, libraries, lists, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
+from gpu_shuffle.backends.cuda import runs as run_kernels
 from gpu_shuffle.backends.cuda.libraries import cp
-from gpu_shuffle.backends.cuda.memory import Memory
+from gpu_shuffle.backends.cuda.memory import MemoryPools
 from gpu_shuffle.backends.cuda.streams import Streams
-from gpu_shuffle.backends.layout import Layout
+from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.backends.protocol import ParquetDecoder
-from gpu_shuffle.backends.vectors import Array, Vector
 from gpu_shuffle.common import host
+from gpu_shuffle.rows import Array, Layout, Vector
+from gpu_shuffle.rows.arrow import release_host_memory
 
 _MAX_DECODE_THREADS = 8
 
@@ -32,17 +33,27 @@ class CudaBackend:
 
     runs = staticmethod(indices.runs)
     permute = staticmethod(indices.permute)
+    sort_runs = staticmethod(run_kernels.sort_runs)
+    cut_runs = staticmethod(run_kernels.cut_runs)
+    sampler = staticmethod(draws.sampler)
+    race = staticmethod(draws.race)
+    smallest = staticmethod(draws.smallest)
     list_offsets = staticmethod(lists.list_offsets)
     copy_lists = staticmethod(lists.copy_lists)
+    batch_offsets = staticmethod(lists.batch_offsets)
+    longest = staticmethod(lists.longest)
+    repeat = staticmethod(lists.repeat)
     cast_to_float = staticmethod(values.cast_to_float)
     hash_items = staticmethod(values.hash_items)
     look_up = staticmethod(values.look_up)
+    pack_mask = staticmethod(values.pack_mask)
+    unpack_mask = staticmethod(values.unpack_mask)
 
-    def __init__(self, gpu: int, local_ranks: int = 1) -> None:
+    def __init__(self, gpu: int, local_ranks: int = 1, *, serving: bool = False) -> None:
         self.device = f"cuda:{gpu}"
         self.xp: Any = cp.module
         self.decode_threads = min(host.cores(local_ranks), _MAX_DECODE_THREADS)
-        self._memory, self._streams = Memory(gpu), Streams(gpu)
+        self._memory, self._streams = MemoryPools(gpu), Streams(gpu, serving)
 
     @cached_property
     def decoder(self) -> ParquetDecoder | None:
@@ -94,17 +105,24 @@ class CudaBackend:
     def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
         return indices.group(keys, self.upload(bounds))
 
-    def pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> None:
-        row_kernels.pack(self._memory, layout, lanes, words)
+    def dictionary_encode(self, items: Vector, type: pa.DataType) -> tuple[Array, pa.Array]:
+        return dictionaries.dictionary_encode(self, items, type)
 
-    def try_pack(self, layout: Layout, lanes: Sequence[Array], words: Array) -> bool:
-        if fits := fitting_layout(layout, lanes) == layout:
-            self.pack(layout, lanes, words)
+    def digest(self, *arrays: Array) -> str:
+        return digests.digest_arrays(self._memory, arrays)
+
+    def pack(self, layout: Layout, inputs: Sequence[Array], words: Array) -> None:
+        row_kernels.pack(self._memory, layout, inputs, words)
+
+    def try_pack(self, layout: Layout, inputs: Sequence[Array], words: Array) -> bool:
+        if fits := fitting_layout(layout, inputs) == layout:
+            self.pack(layout, inputs, words)
         return fits
 
-    def gather(self, layout: Layout, words: Array, rows: Array) -> Array:
+    def gather(self, layout: Layout, words: Array, rows: RowNumbers, *, once: bool = False) -> Array:
         slab = self.slab(layout.slab_bytes(len(rows)))
-        row_kernels.gather(self._memory, layout, words, rows, slab)
+        if once or not row_kernels.try_generated_gather(self._memory, layout, words, rows, slab):
+            row_kernels.gather(self._memory, layout, words, as_array(self, rows), slab)
         return slab
 
     def take_rows(self, words: Array, rows: Array) -> Array:
@@ -112,14 +130,11 @@ class CudaBackend:
         row_kernels.take_rows(words, rows, taken)
         return taken
 
-    def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema) -> Any:
-        return _frames().to_frame(columns, schema)
+    def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema, categories: Mapping[str, Any]) -> Any:
+        return _frames().to_frame(self, columns, schema, categories)
 
     def category_type(self, categories: pa.Array, ordered: bool) -> Any:
-        return _frames().category_type(from_arrow(categories).map(self.upload), categories.type, ordered)
-
-    def to_categorical(self, places: Any, category_type: Any) -> Any:
-        return _frames().to_categorical(places, category_type)
+        return _frames().category_type(self, categories, ordered)
 
 
 def why_no_decoder() -> str | None:

@@ -1,47 +1,46 @@
-"""Vectors as cuDF DataFrames, over the same memory.
-
-cuDF's public constructors cannot attach a time zone, a decimal's precision or categories to a column
-without passing over its values, so this uses the ones that dask-cudf uses.
-"""
+"""Vectors as cuDF DataFrames, over the same memory."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import cudf
 import numpy as np
 import pyarrow as pa
 import pylibcudf as plc
-from cudf.core.column import ColumnBase
-from cudf.utils.dtypes import cudf_dtype_from_pa_type, dtype_to_pylibcudf_type
 
-from gpu_shuffle.backends.cuda import spans, values
-from gpu_shuffle.backends.vectors import Array, Vector
+from gpu_shuffle.backends.cpu import frames as host_frames
+from gpu_shuffle.backends.cuda import cudf_internals, values
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types
+from gpu_shuffle.rows import Array, Vector, from_arrow
 
 _MAX_OFFSET = 2**31 - 1
 _DAY_SECONDS = 86_400
 
 
-def to_frame(columns: Mapping[str, Vector], schema: pa.Schema) -> Any:
-    return cudf.DataFrame._from_data({field.name: _cudf_column(columns[field.name], field) for field in schema})
+def to_frame(backend: Backend, columns: Mapping[str, Vector], schema: pa.Schema, categories: Mapping[str, Any]) -> Any:
+    if not cudf_internals.AVAILABLE:
+        on_host = {name: vector.map(backend.download) for name, vector in columns.items()}
+        return cudf.from_pandas(host_frames.to_frame(on_host, schema, categories), nan_as_null=False)
+    return cudf_internals.frame_of({f.name: _cudf_column(columns[f.name], f, categories.get(f.name)) for f in schema})
 
 
-def category_type(categories: Vector, type: pa.DataType, ordered: bool) -> Any:
-    return cudf.CategoricalDtype(_cudf_column(categories, pa.field("categories", type, False)), ordered)
+def category_type(backend: Backend, categories: pa.Array, ordered: bool) -> Any:
+    if not cudf_internals.AVAILABLE:
+        return host_frames.category_type(categories, ordered)
+    column = _cudf_column(from_arrow(categories).map(backend.upload), pa.field("categories", categories.type, False))
+    return cudf.CategoricalDtype(column, ordered)
 
 
-def to_categorical(places: Any, category_type: Any) -> Any:
-    column, _ = places.to_pylibcudf()
-    codes = spans.view(column.data(), np.int32, column.offset(), column.size()).astype(category_type._codes_dtype)
-    type = dtype_to_pylibcudf_type(category_type)
-    coded = plc.Column(type, len(codes), _span(codes), column.null_mask(), column.null_count(), 0, [])
-    return cudf.Series._from_column(ColumnBase.create(coded, category_type), index=places.index)
-
-
-def _cudf_column(vector: Vector, field: pa.Field) -> Any:
+def _cudf_column(vector: Vector, field: pa.Field, categories: Any = None) -> Any:
+    if categories is not None:
+        places: Array = vector.values
+        type = cudf_internals.code_type(categories)
+        codes = replace(vector, values=places.astype(type.to_pandas_dtype()))
+        return cudf_internals.column_of(_column(codes, type, field.nullable), categories)
     try:
-        dtype = cudf_dtype_from_pa_type(_nearest_type(field.type))
-        return ColumnBase.create(_column(vector, field.type, field.nullable), dtype)
+        return cudf_internals.column_of(_column(vector, field.type, field.nullable), _nearest_type(field.type))
     except _NotInCudfError as error:
         raise ValueError(
             f'Column {field.name!r} has {error}, which cuDF cannot hold. Pass device="cpu" to get pandas DataFrames.'
@@ -85,7 +84,7 @@ def _column(vector: Vector, type: pa.DataType, nullable: bool = True) -> plc.Col
     # libcudf must be told the count, so a column that may have nulls makes the host wait.
     nulls = vector.size - int(vector.valid.sum()) if nullable and vector.valid is not None else 0
     mask = _span(values.pack_mask(vector.valid)) if nulls else None
-    held_as = dtype_to_pylibcudf_type(cudf_dtype_from_pa_type(_nearest_type(type)))
+    held_as = cudf_internals.held_as(_nearest_type(type))
     return plc.Column(held_as, vector.size, None if data is None else _span(data), mask, nulls, 0, children)
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.cuda.jit import launch
 from gpu_shuffle.backends.cuda.libraries import cp
 from gpu_shuffle.backends.permutation import Permutation
-from gpu_shuffle.backends.vectors import Array
+from gpu_shuffle.rows import Array
 
 
 def runs(first: int, length: int, stride: int, count: int) -> Array:
@@ -17,9 +17,13 @@ def runs(first: int, length: int, stride: int, count: int) -> Array:
 
 def permute(permutation: Permutation, indices: Array, *, inverse: bool = False) -> None:
     """An index outside the permutation is left as it is: to raise would be to wait for the device."""
+    launch("permute", len(indices), indices, len(indices), inverse, *network(permutation))
+
+
+def network(permutation: Permutation) -> list[int]:
+    """The members of a `Network`."""
     pairs = np.array(permutation.keys, np.uint32).view(np.uint64).tolist()
-    shape = permutation.size, permutation.bits, permutation.height
-    launch("permute", len(indices), indices, len(indices), *shape, inverse, *pairs)
+    return [permutation.size, permutation.bits, permutation.height, *pairs]
 
 
 def group(keys: Array, bounds: Array) -> tuple[Array, NDArray[np.int64]]:

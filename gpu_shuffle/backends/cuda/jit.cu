@@ -1,6 +1,6 @@
 // What the kernels are written with. There are no includes, because bare NVRTC finds none.
 //
-// Threads never cooperate, so the same source also runs on a CPU, a thread at a time. Nothing here is a
+// Threads never wait for each other, so the same source also runs on a CPU, a thread at a time. Nothing here is a
 // float: CuPy compiles with -ftz=true, which would flush denormals.
 
 typedef unsigned char u8;
@@ -11,7 +11,7 @@ typedef long long i64;
 typedef u64 Address;  // Of another array on the device, which the kernel reads.
 
 #define KERNEL extern "C" __global__ void
-#define HELPER static __device__ __forceinline__
+#define HELPER __device__ __forceinline__
 
 // Neighbouring threads take neighbouring elements, so that their writes coalesce.
 #define FOR_EACH(i, count) \
@@ -30,3 +30,15 @@ HELPER void store(void* items, i64 i, i64 itemsize, u64 value) {
     else if (itemsize == 2) ((u16*)items)[i] = (u16)value;
     else ((u8*)items)[i] = (u8)value;
 }
+
+// A row of `Layout.fields`.
+struct Field {
+    u64 word, shift, mask, base;
+};
+
+HELPER u64 unpack(u64 word, const Field& field) { return ((word >> field.shift) & field.mask) + field.base; }
+
+// The widest load or store.
+struct alignas(16) Pair {
+    u64 first, second;
+};

@@ -7,28 +7,32 @@ from typing import Any
 import numpy as np
 
 from gpu_shuffle.backends.cuda.libraries import cp
-from gpu_shuffle.backends.vectors import Array
+from gpu_shuffle.rows import Array
 
 OPTIONS = ("--std=c++17",)
-_FILES = ("jit.cu", "indices.cu", "lists.cu", "rows.cu", "values.cu")
+_HELPERS = "jit.cu", "permutation.cu"
+_KERNELS = "digests.cu", "draws.cu", "indices.cu", "lists.cu", "rows.cu", "runs.cu", "values.cu"
 _BLOCK = 256
 _MAX_BLOCKS = 1 << 14  # Many times what any GPU runs at once. Each thread then takes several elements.
 _MAX_LAYERS = 65535
 
 
-def source() -> str:
-    return "\n".join((resources.files(__package__) / name).read_text() for name in _FILES)
+def source(generated: str | None = None) -> str:
+    """The helpers, and then the `generated` kernels or else those of this folder."""
+    files = _HELPERS + (() if generated else _KERNELS)
+    return "\n".join([*((resources.files(__package__) / name).read_text() for name in files), generated or ""])
 
 
-def launch(name: str, elements: int, *arguments: Array | int, layers: int = 1) -> None:
+def launch(name: str, elements: int, *arguments: Array | int, layers: int = 1, generated: str | None = None) -> None:
     """Queue a kernel on the current stream, with a thread for each element of each layer.
 
     CuPy checks no argument against the signature. So every scalar parameter is 64 bits wide, and every
     scalar is passed that way.
     """
     if elements and layers:
-        grid = min(-(-elements // _BLOCK), _MAX_BLOCKS), min(layers, _MAX_LAYERS)
-        _kernel(name)(grid, (_BLOCK,), tuple(map(_argument, arguments)))
+        blocks = -(-elements // _BLOCK)
+        grid = blocks if generated else min(blocks, _MAX_BLOCKS), min(layers, _MAX_LAYERS)
+        _kernel(name, generated)(grid, (_BLOCK,), tuple(map(_argument, arguments)))
 
 
 def address(array: Array) -> int:
@@ -45,10 +49,10 @@ def _argument(value: Array | int) -> Any:
 
 
 @cache
-def _kernel(name: str) -> Any:
-    return _module().get_function(name)
+def _kernel(name: str, generated: str | None) -> Any:
+    return _module(generated).get_function(name)
 
 
 @cache
-def _module() -> Any:
-    return cp.RawModule(code=source(), options=OPTIONS)  # CuPy compiles for each GPU, and caches on disk.
+def _module(generated: str | None) -> Any:
+    return cp.RawModule(code=source(generated), options=OPTIONS)  # CuPy compiles for each GPU, and caches on disk.

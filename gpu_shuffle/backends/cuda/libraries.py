@@ -30,8 +30,8 @@ cp = _Lazy("cupy")
 
 
 def version_of(name: str) -> str:
-    # pylibcudf alone does not export its own.
-    return str(getattr(load(name), "__version__", None) or load(f"{name}._version").__version__)
+    # pylibcudf exports none, but needs the rmm of its own year and month.
+    return str(getattr(load(name), "__version__", None) or load("rmm").__version__.rpartition(".")[0])
 
 
 def problem_with(name: str) -> str | None:

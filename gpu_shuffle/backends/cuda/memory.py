@@ -1,21 +1,24 @@
 """One loader's GPU memory and pinned host memory. The program's own allocators are left as they are."""
 
+import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.arrow import offsets_of
 from gpu_shuffle.backends.cuda import streams
 from gpu_shuffle.backends.cuda.libraries import cp
-from gpu_shuffle.backends.layout import Layout
-from gpu_shuffle.backends.vectors import Array
 from gpu_shuffle.common import host
 from gpu_shuffle.common.checks import readable_bytes
+from gpu_shuffle.common.threads import in_finalizer, run_finalizer
+from gpu_shuffle.rows import Array, Layout, offsets_of
 
 _MAX_STAGED_BYTES = 256 << 20  # The driver stages larger arrays itself, a piece at a time.
 _STAGING_ALIGNMENT = 64
@@ -24,13 +27,13 @@ _MAX_TABLES = 64
 _TableMaker = Callable[[Layout], Sequence[NDArray[Any]]]
 
 
-class Memory:
+class MemoryPools:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._pool, self._pinned = cp.cuda.MemoryPool(), cp.cuda.PinnedMemoryPool()
         self._in_flight: deque[tuple[Any, list[NDArray[Any]]]] = deque()
         self._tables: dict[tuple[_TableMaker, Layout, bool], list[Array]] = {}
-        self._lock = threading.RLock()  # The garbage collector can close a loader from any line.
+        self._lock = threading.Lock()
 
     def in_use(self) -> AbstractContextManager[None]:
         """Within it, all that CuPy allocates in this thread comes from the pool."""
@@ -89,9 +92,13 @@ class Memory:
 
     def _allocate(self, nbytes: int) -> Any:
         try:
-            return self._pool.malloc(nbytes)
+            pointer = self._pool.malloc(nbytes)
         except MemoryError:
             raise self.out_of_memory(f"{readable_bytes(nbytes)} more") from None
+        if not nbytes:
+            return pointer
+        allocation = _Allocation(pointer, self._pool, self._gpu, weakref.ref(self))
+        return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(pointer.ptr, nbytes, allocation, self._gpu), 0)
 
     def _staged(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """`arrays`, with those that are pageable moved into one pinned buffer."""
@@ -110,6 +117,31 @@ class Memory:
                 copy = self._in_flight.popleft()
                 if not copy[0].done:
                     self._in_flight.append(copy)
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """It keeps its pool alive. CuPy loses a whole block whose parts return to a pool that is gone."""
+
+    pointer: Any
+    pool: Any
+    gpu: int
+    user: "weakref.ref[MemoryPools]"
+
+    def __del__(self) -> None:
+        self.pointer = None
+        if self.user() is not None or sys.is_finalizing():
+            return
+        # A batch that outlived its loader, or a shard. Freeing waits for all the GPU's work, so not on any thread.
+        if in_finalizer():
+            _free_blocks(self.pool, self.gpu)
+        else:
+            run_finalizer(partial(_free_blocks, self.pool, self.gpu))
+
+
+def _free_blocks(pool: Any, gpu: int) -> None:
+    with streams.on_gpu(gpu):
+        pool.free_all_blocks()
 
 
 def _is_pinned(array: NDArray[Any]) -> bool:

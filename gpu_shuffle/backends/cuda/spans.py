@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpu_shuffle.backends.cuda.libraries import cp
-from gpu_shuffle.backends.vectors import Array
+from gpu_shuffle.rows import Array
 
 
 def view(span: Any, dtype: DTypeLike, first: int, count: int) -> Array:

@@ -6,6 +6,9 @@ streams still have queued. Three rules make that safe, and let arrays be cached 
 - All background work on a GPU shares one side stream, and has finished when its block ends.
 - When the consumer moves to another stream, the new one first waits for the old.
 - `fence` makes the side stream wait for the consumer's.
+
+Serving rows to other ranks has a side stream of its own, which nothing fences: this rank's training may be waiting in
+a collective for the very rank that asks.
 """
 
 from collections.abc import Iterator
@@ -17,13 +20,13 @@ from gpu_shuffle.backends.cuda.libraries import cp, selected_gpu
 
 
 class Streams:
-    def __init__(self, gpu: int) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: int, serving: bool) -> None:
+        self._gpu, self._serving = gpu, serving
         self._consumer: Any = None
 
     @contextmanager
     def background(self) -> Iterator[None]:
-        with on_gpu(self._gpu), _side_stream(self._gpu) as stream, named_range("background"):
+        with on_gpu(self._gpu), _side_stream(self._gpu, self._serving) as stream, named_range("background"):
             try:
                 yield
             finally:
@@ -43,13 +46,11 @@ class Streams:
     def fence(self) -> None:
         if self._consumer is not None:
             with on_gpu(self._gpu):
-                done = mark(self._consumer)
-                _side_stream(self._gpu).wait_event(done)
-                cp.cuda.Stream.null.wait_event(done)  # Where the arrays that Dask received came from.
+                _side_stream(self._gpu, self._serving).wait_event(mark(self._consumer))
 
 
 def in_background() -> bool:
-    return bool(cp.cuda.get_current_stream() == _side_stream(cp.cuda.runtime.getDevice()))
+    return cp.cuda.get_current_stream() in list(_side_streams.values())
 
 
 def mark(stream: Any) -> Any:
@@ -101,9 +102,10 @@ def _borrowed_stream(gpu: int, pointer: int) -> Any:
     return cp.cuda.Stream.from_external(_Handle(pointer))  # torch has few streams, and never destroys them.
 
 
-_side_streams: dict[int, Any] = {}
+_side_streams: dict[tuple[int, bool], Any] = {}
 
 
-def _side_stream(gpu: int) -> Any:
+def _side_stream(gpu: int, serving: bool) -> Any:
+    key = gpu, serving
     # Not `cache`, which can give two threads a stream each.
-    return _side_streams.get(gpu) or _side_streams.setdefault(gpu, cp.cuda.Stream(non_blocking=True))
+    return _side_streams.get(key) or _side_streams.setdefault(key, cp.cuda.Stream(non_blocking=True))

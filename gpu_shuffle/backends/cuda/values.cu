@@ -66,7 +66,7 @@ HELPER u64 rotate(u64 value, u32 bits) { return (value << bits) | (value >> (64 
 
 HELPER u64 absorb(u64 state, u64 word) { return rotate(state + word * P2, 31) * P1; }
 
-HELPER u64 merge(u64 state, u64 lane) { return (state ^ absorb(0, lane)) * P1 + P4; }
+HELPER u64 merge(u64 state, u64 accumulator) { return (state ^ absorb(0, accumulator)) * P1 + P4; }
 
 // A byte at a time, because a GPU faults on a load that is not aligned.
 HELPER u64 read4(const u8* at) { return at[0] | (u32)at[1] << 8 | (u32)at[2] << 16 | (u32)at[3] << 24; }

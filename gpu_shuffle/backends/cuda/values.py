@@ -4,8 +4,9 @@ import numpy as np
 
 from gpu_shuffle.backends.cuda.jit import launch
 from gpu_shuffle.backends.cuda.libraries import cp
-from gpu_shuffle.backends.vectors import Array, Lookup, Vector
 from gpu_shuffle.common import dtypes
+from gpu_shuffle.rows import Array, Vector
+from gpu_shuffle.rows.vectors import Lookup
 
 _EXPONENT_BITS = {"float16": 5, "bfloat16": 8, "float32": 8, "float64": 11}
 _MASK_PADDING = 64  # libcudf reads masks in words, and pads them to this many bytes.

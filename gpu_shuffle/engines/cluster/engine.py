@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_shuffle.engines.base import Job, ReducingEngine, Session
+from gpu_shuffle.engines.base import RunningEngine
+from gpu_shuffle.engines.scheduler import ReducingEngine
+from gpu_shuffle.storage.loading import Load
 
 
 def require_dask(feature: str) -> None:
@@ -37,7 +39,7 @@ class Cluster(ReducingEngine):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_dask("Cluster")
-        from gpu_shuffle.engines.cluster.link import check_client  # noqa: PLC0415 - It imports Dask.
+        from gpu_shuffle.engines.cluster.client import check_client  # noqa: PLC0415 - It imports Dask.
 
         check_client(self.client)
 
@@ -48,7 +50,7 @@ class Cluster(ReducingEngine):
                 "use Resident or Buckets."
             )
 
-    def open(self, job: Job) -> Session:
-        from gpu_shuffle.engines.cluster.session import ClusterSession  # noqa: PLC0415 - It imports Dask.
+    def open(self, load: Load) -> RunningEngine[Any]:
+        from gpu_shuffle.engines.cluster.running import RunningCluster  # noqa: PLC0415 - It imports Dask.
 
-        return ClusterSession(job, self, self.client)
+        return RunningCluster(load, self, self.client)

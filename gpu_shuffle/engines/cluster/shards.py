@@ -14,9 +14,18 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.engines.base import Job
 from gpu_shuffle.engines.cluster import tasks
-from gpu_shuffle.engines.cluster.link import Link, LostError, Pinned, Remote, neighbours, pickled, releasing, unique_key
+from gpu_shuffle.engines.cluster.client import (
+    ClusterClient,
+    LostError,
+    Pinned,
+    Remote,
+    neighbours,
+    pickled,
+    releasing,
+    unique_key,
+)
+from gpu_shuffle.storage.loading import Load
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +42,7 @@ _REPLACEMENT_SECONDS = 5.0  # A nanny restarts its worker in about this long.
 class Shard(NamedTuple):
     worker: str
     rows: Remote
-    parts: Remote
+    fragments: Remote
     """What it is made from, held until it is loaded."""
 
     def task(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Pinned:
@@ -41,11 +50,11 @@ class Shard(NamedTuple):
 
     def release(self) -> None:
         self.rows.release()
-        self.parts.release()
+        self.fragments.release()
 
 
-def cut_parts(sizes: Sequence[float], workers: int, packed_bytes: int) -> list[range]:
-    """Runs of consecutive parts of about equal size, as many for each worker as far as the parts allow."""
+def cut_fragments(sizes: Sequence[float], workers: int, packed_bytes: int) -> list[range]:
+    """Runs of consecutive fragments of about equal size, as many for each worker as far as the fragments allow."""
     each = min(_MAX_SHARDS_ON_WORKER, max(1, -(-packed_bytes // (workers * _SHARD_BYTES))))
     count = min(len(sizes), workers * each)
     ends = np.cumsum(sizes, dtype=np.float64)
@@ -57,16 +66,16 @@ def cut_parts(sizes: Sequence[float], workers: int, packed_bytes: int) -> list[r
 class Shards:
     """A loader's packed rows on the cluster. Loaders of the same rows share them, by their keys alone."""
 
-    def __init__(self, job: Job, link: Link, stop: Stop) -> None:
-        self._job, self._link, self._stop = job, link, stop
-        self._recipe = pickled(job.recipe)
-        # A recipe with no fingerprint has a function in it. Workers run what the bytes say, so equal bytes will do.
-        self._recipe_name = job.recipe.fingerprint() or digest_bytes(self._recipe)
-        self._for_gpu = job.backend.device != "cpu"
-        self.num_workers, parts = len(link.await_workers(stop)), job.scan.parts
-        sizes = [part.num_rows * part.stored_row_bytes(job.recipe.types) for part in parts]
-        self._runs = cut_parts(sizes, self.num_workers, job.packed_bytes)
-        first_rows = np.cumsum([0, *(part.num_rows for part in parts)])
+    def __init__(self, load: Load, cluster: ClusterClient, stop: Stop) -> None:
+        self._load, self._cluster, self._stop = load, cluster, stop
+        self._encoder = pickled(load.encoder)
+        # An encoder with no fingerprint has a function in it. Workers run what the bytes say, so equal bytes will do.
+        self._encoder_name = load.encoder.fingerprint() or digest_bytes(self._encoder)
+        self._for_gpu = load.backend.device != "cpu"
+        self.num_workers, fragments = len(cluster.await_workers(stop)), load.scan.fragments
+        sizes = [fragment.num_rows * fragment.row_bytes(load.encoder.types) for fragment in fragments]
+        self._runs = cut_fragments(sizes, self.num_workers, load.packed_bytes)
+        first_rows = np.cumsum([0, *(fragment.num_rows for fragment in fragments)])
         self.bounds: NDArray[np.int64] = first_rows[[0, *(run.stop for run in self._runs)]]
         """Each shard's first source row, and the end of the last."""
         self._placed: dict[int, Shard] = {}
@@ -80,24 +89,28 @@ class Shards:
 
     def lengths(self, index: int) -> NDArray[np.int64]:
         def measure(shards: Sequence[Shard]) -> list[NDArray[np.int64]]:
-            return self._link.run([shard.task("lengths", tasks.lengths, index) for shard in shards], self._stop)
+            return self._cluster.run([shard.task("lengths", tasks.lengths, index) for shard in shards], self._stop)
 
         return np.concatenate(self._recovering(measure, self._stop))
 
-    def take(self, wanted: Sequence[NDArray[Any]], rank: int, receiver: str, stop: Stop) -> list[tasks.Parcel]:
+    def take(self, wanted: Sequence[NDArray[Any]], rank: int, receiver: str, stop: Stop) -> list[tasks.BlockArrays]:
         """From each shard for which any are listed, the rows with those numbers within it."""
 
-        def fetch(shards: Sequence[Shard]) -> list[tasks.Parcel]:
+        own = self._cluster.own_worker
+
+        def task(shard: Shard, numbers: str) -> Pinned:
+            # A worker that received device memory would wait for its training, and serve nobody meanwhile.
+            device = receiver if own in (None, shard.worker) else "cpu"
+            return shard.task("take", tasks.take, TaskRef(numbers), device, own == shard.worker)
+
+        def fetch(shards: Sequence[Shard]) -> list[tasks.BlockArrays]:
             asked = [(shard, rows) for shard, rows in zip(shards, wanted, strict=True) if len(rows)]
             numbers = {unique_key("numbers"): rows for _, rows in asked}
             # They go to one worker in one message, and Dask takes them on from there.
-            relay = self._link.own_worker or asked[rank % len(asked)][0].worker
-            with releasing(self._link.scatter(numbers, relay, stop)):
-                work = [
-                    shard.task("take", tasks.take, TaskRef(key), receiver)
-                    for (shard, _), key in zip(asked, numbers, strict=True)
-                ]
-                return self._link.run(work, stop)
+            relay = own or asked[rank % len(asked)][0].worker
+            with releasing(self._cluster.scatter(numbers, relay, stop)):
+                work = [task(shard, key) for (shard, _), key in zip(asked, numbers, strict=True)]
+                return self._cluster.run(work, stop)
 
         return self._recovering(fetch, stop)
 
@@ -127,30 +140,32 @@ class Shards:
 
     def _load_missing(self) -> list[Shard]:
         """Decode the shards that no live worker has, on the workers that hold the fewest."""
-        link, placed = self._link, self._placed
-        live = link.await_workers(self._stop, self.num_workers, _REPLACEMENT_SECONDS)
+        cluster, placed = self._cluster, self._placed
+        live = cluster.await_workers(self._stop, self.num_workers, _REPLACEMENT_SECONDS)
         for number, shard in list(placed.items()):
             if shard.worker not in live or shard.rows.status in ("cancelled", "error"):
                 placed.pop(number).release()
         held = Counter(shard.worker for shard in placed.values())
-        with releasing([link.ship(f"gpu_shuffle_recipe-{self._recipe_name}", self._recipe)]) as (recipe,):
+        with releasing([cluster.ship(f"gpu_shuffle_encoder-{self._encoder_name}", self._encoder)]) as (encoder,):
             for number in sorted(set(range(len(self._runs))) - set(placed)):
                 worker = min(live, key=held.__getitem__)
                 held[worker] += 1
-                placed[number] = self._place(number, worker, recipe, len(neighbours(worker, live)))
+                placed[number] = self._place(number, worker, encoder, len(neighbours(worker, live)))
         shards = [placed[number] for number in sorted(placed)]
-        self._summaries = link.run([shard.task("summary", tasks.summarize) for shard in shards], self._stop)
+        self._summaries = cluster.run([shard.task("summary", tasks.summarize) for shard in shards], self._stop)
         for shard in shards:
-            shard.parts.release()
+            shard.fragments.release()
         return shards
 
-    def _place(self, number: int, worker: str, recipe: Remote, workers_on_host: int) -> Shard:
-        scan, run = self._job.scan, self._runs[number]
-        data = pickled(scan.parts[run.start : run.stop])
+    def _place(self, number: int, worker: str, encoder: Remote, workers_on_host: int) -> Shard:
+        scan, run = self._load.scan, self._runs[number]
+        data = pickled(scan.fragments[run.start : run.stop])
         # With no identity, only equal bytes show that another rank has the same rows.
         rows = [scan.identity, *self.bounds[number : number + 2].tolist()] if scan.identity else digest_bytes(data)
-        name = digest(rows, self._recipe_name, self._for_gpu, worker)
-        (parts,) = self._link.scatter({f"{tasks.parts_prefix(name)}{uuid.uuid4().hex}": data}, worker, self._stop)
-        arguments = name, TaskRef(recipe.key), scan.description, self._for_gpu, workers_on_host
-        (shard,) = self._link.submit([(Task(f"gpu_shuffle_shard-{name}", tasks.load, *arguments), worker)])
-        return Shard(worker, shard, parts)
+        name = digest(rows, self._encoder_name, self._for_gpu, worker)
+        (fragments,) = self._cluster.scatter(
+            {f"{tasks.fragments_prefix(name)}{uuid.uuid4().hex}": data}, worker, self._stop
+        )
+        arguments = name, TaskRef(encoder.key), scan.description, self._for_gpu, workers_on_host
+        (shard,) = self._cluster.submit([(Task(f"gpu_shuffle_shard-{name}", tasks.load_shard, *arguments), worker)])
+        return Shard(worker, shard, fragments)

@@ -1,0 +1,131 @@
+"""What a column kind is: a spec that users write, and the feature that it becomes for one source.
+
+Casts, fills and vocabularies all come before packing, so that engines and gathers move only bits.
+"""
+
+import numbers
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common import checks, dtypes
+from gpu_shuffle.common.digests import Key
+from gpu_shuffle.rows import Array, DeferredWarning, Lists, Range, Slot, Vector
+from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
+
+T = TypeVar("T")
+
+Splitter: TypeAlias = Callable[[int, int], Sequence[Any]]
+"""Gives one value for each of a chunk's batches, from a first one up to a stop."""
+
+
+class Output(Protocol):
+    """The library whose arrays batches hold."""
+
+    def split(self, array: Array, dtype: str, bounds: list[int]) -> Splitter:
+        """Batch i's value is `array[bounds[i] : bounds[i + 1]]`."""
+
+    def reshape(self, value: Any, rows: int, width: int, /) -> Any: ...
+
+
+class ListKind(NamedTuple):
+    """The items of one of a block's lists."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+
+class Member(NamedTuple):
+    """A feature, and which of a block's slots and lists are its own."""
+
+    feature: "Feature"
+    slots: slice
+    lists: slice
+
+
+@dataclass(frozen=True)
+class Context:
+    """What encoding one piece needs, and where it leaves its warnings. `replace` gives the next piece's."""
+
+    backend: Backend
+    where: str = ""
+    warnings: set[DeferredWarning] = field(default_factory=set)
+    _made: dict[object, Any] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def once(self, make: Callable[[Backend], T]) -> T:
+        """Made for the first piece that asks, and freed when the load ends."""
+        with self._lock:
+            made: T = self._made.get(make) or self._made.setdefault(make, make(self.backend))
+            return made
+
+
+class Feature(ABC):
+    """It holds no rows, and is picklable."""
+
+    tensors = 1
+    """The Python objects that it adds to a batch."""
+    object_bytes = 0
+    """What the Python objects of one row take."""
+    length_multiple: int | None = None
+    """If its first list has each row's length, what a batch rounds those up to."""
+    pads = False
+
+    @property
+    @abstractmethod
+    def projections(self) -> Sequence[Projection]: ...
+
+    @property
+    def slots(self) -> Sequence[Slot]:
+        return ()
+
+    @property
+    def list_kinds(self) -> Sequence[ListKind]:
+        return ()
+
+    @abstractmethod
+    def key(self) -> Key:
+        """All that decides the encoded values."""
+
+    @abstractmethod
+    def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
+        """From a vector for each projection to the inputs of its slots, and its lists."""
+
+    def ranges(self, scan: Scan) -> Iterable[Range]:
+        """A guess at the range of each input of its slots."""
+        return ()
+
+    def list_bytes(self, scan: Scan) -> float:
+        """A guess at one row's share of its lists."""
+        return 0
+
+    def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter | None:
+        """None if a batch takes its one slot as it is."""
+        return None
+
+
+class Spec(ABC):
+    """What a column becomes. It is an immutable value, and holds no rows."""
+
+    @abstractmethod
+    def bind(self, scan: Scan) -> Feature:
+        """It refuses what cannot work on the source's types."""
+
+    def whole_columns(self) -> Iterable[str]:
+        """Those that it wants as integers, where some files hold integers and others floats."""
+        return ()
+
+    def _check_values(self, dtype: Any, *, text: bool = False, **scalars: Any) -> None:
+        for name, given in scalars.items():
+            value = given.item() if isinstance(given, np.generic) else given
+            if not (value is None or isinstance(value, numbers.Real) or (text and isinstance(value, str | bytes))):
+                raise TypeError(f"{name} must be a number{' or a string' if text else ''}, got {value!r}.")
+            checks.assign(self, **{name: value})
+        checks.assign(self, dtype=None if dtype is None else dtypes.parse(dtype))

@@ -1,0 +1,87 @@
+"""Codes for strings and sparse ids, by a vocabulary or by hashing."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpu_shuffle.backends.lookups import as_keys, lookup_of, places_in
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.columns.base import Context
+from gpu_shuffle.common import arrow_types
+from gpu_shuffle.common.digests import Key, digest_bytes
+from gpu_shuffle.rows import Array, Vector, from_arrow
+from gpu_shuffle.rows.vectors import Lookup
+
+_KINDS = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
+
+
+def check_categorical(column: str, type: pa.DataType) -> None:
+    if _kind(type) is None:
+        raise ValueError(
+            f"Column {column!r} holds {type}, but categories are made of strings, binary, integers or bools, "
+            "or lists of them. Write it as one of those, or load it with Column."
+        )
+
+
+class Coding:
+    """From one column's items to int64 codes."""
+
+    def __init__(self, column: str, type: pa.DataType, items: Any, buckets: int | None) -> None:
+        check_categorical(column, type)
+        self.column, self._buckets = column, buckets
+        self.items = None if items is None else _checked_items(column, type, items)
+
+    @cached_property
+    def key(self) -> Key:
+        contents = f"{self._buckets} buckets" if self.items is None else digest_bytes(*from_arrow(self.items).arrays())
+        return Key(f"Coding({self.column!r}, {contents})")
+
+    @property
+    def largest(self) -> int:
+        return len(self.items) if self.items is not None else self._buckets or 0
+
+    def apply(self, context: Context, items: Vector) -> Array:
+        backend = context.backend
+        if self._buckets is None:
+            return places_in(backend, context.once(self._build_lookup), items)
+        codes = (backend.hash_items(as_keys(items)) % np.uint64(self._buckets)).view(np.int64) + 1
+        return codes if items.valid is None else codes * items.valid
+
+    def _build_lookup(self, backend: Backend) -> Lookup:
+        return lookup_of(backend, from_arrow(self.items).map(backend.upload))
+
+
+def _kind(type: pa.DataType) -> int | None:
+    return next((index for index, is_kind in enumerate(_KINDS) if is_kind(type)), None)
+
+
+def _as_arrow(items: Any, wanted: pa.DataType) -> pa.Array:
+    if not isinstance(items, pa.Array | pa.ChunkedArray):
+        items = pa.array(items, wanted if wanted == pa.uint64() else None)
+    if isinstance(items, pa.ChunkedArray):
+        return items.cast(arrow_types.plain(items.type)).combine_chunks()
+    return items
+
+
+def _checked_items(column: str, type: pa.DataType, items: Any) -> pa.Array:
+    wanted = type if type == pa.uint64() or not pa.types.is_integer(type) else pa.int64()
+    try:
+        given = _as_arrow(items, wanted)
+        if len(given) > given.null_count and _kind(arrow_types.plain(given.type)) != _kind(wanted):
+            raise TypeError(f"it holds {given.type}")
+        array = given.cast(wanted) if len(given) else pa.array([], wanted)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise ValueError(
+            f"The vocabulary of column {column!r} must hold values of its type, {type}: {error}. "
+            f"vocabulary(source, {column!r}) gives one that does."
+        ) from None
+    if array.null_count:
+        raise ValueError(f"The vocabulary of column {column!r} holds a null. Remove it: nulls always get code 0.")
+    if pc.count_distinct(array).as_py() < len(array):
+        counts = array.value_counts()
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
+        raise ValueError(f"The vocabulary of column {column!r} holds {repeated!r} more than once. Remove the repeats.")
+    return array

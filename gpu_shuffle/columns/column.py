@@ -1,0 +1,85 @@
+"""`Column`: one tensor, with the same shape in every row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from gpu_shuffle.columns.base import Context, Feature, Spec
+from gpu_shuffle.columns.host_steps import SparkVectorsToLists, TensorsToLists, as_numbers
+from gpu_shuffle.columns.numbers import Numbers, default_dtype, unsupported
+from gpu_shuffle.columns.shapes import list_lengths
+from gpu_shuffle.columns.stored import StoredFeature
+from gpu_shuffle.common import arrow_types, checks, dtypes
+from gpu_shuffle.common.digests import Key
+from gpu_shuffle.rows import Array, Lists, Range, Slot, Vector
+from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
+
+
+@dataclass(frozen=True)
+class Column(Spec):
+    """A column as `(B,)`, as `(B, L)` for equal-length lists and vectors, or as a list of strings.
+
+    `dtype` is a string, NumPy dtype or torch dtype; `fill` replaces nulls and NaN.
+    """
+
+    name: str
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Any = None
+
+    def __post_init__(self) -> None:
+        checks.column_name("Column's name", self.name)
+        self._check_values(self.dtype, text=True, fill=self.fill)
+
+    def whole_columns(self) -> Iterable[str]:
+        return [self.name] if self.dtype in dtypes.INTEGERS else []
+
+    def bind(self, scan: Scan) -> Feature:
+        type = scan.type_of(self.name)
+        if self.dtype is None and arrow_types.is_text(arrow_types.item_type(type)):
+            return StoredFeature(self.name, type, self.fill)
+        return self.bind_numbers(scan)
+
+    def bind_numbers(self, scan: Scan) -> "DenseFeature":
+        stored = scan.type_of(self.name)
+        projection = as_numbers(self.name, stored, self.dtype)
+        type = projection.result_type(stored)
+        if not arrow_types.is_number(leaf := arrow_types.innermost(type)):
+            raise unsupported(self.name, stored)
+        shape = lengths = list_lengths(projection, type, scan)
+        if isinstance(projection.step, SparkVectorsToLists):
+            projection = Projection(self.name, SparkVectorsToLists(lengths[0]))
+        elif isinstance(projection.step, TensorsToLists):
+            shape = projection.step.shape(stored)
+        elif len(lengths) == 1 and (declared := scan.declared_shape(self.name)) and math.prod(declared) == lengths[0]:
+            shape = declared
+        return DenseFeature(
+            (Numbers(projection, leaf, (self.dtype or default_dtype(leaf),), self.fill, lengths),), shape
+        )
+
+
+@dataclass(frozen=True)
+class DenseFeature(Feature):
+    items: tuple[Numbers, ...]
+    """Side by side."""
+    shape: tuple[int, ...]
+
+    @cached_property
+    def projections(self) -> Sequence[Projection]:
+        return [item.projection for item in self.items]
+
+    @cached_property
+    def slots(self) -> Sequence[Slot]:
+        return [Slot(self.items[0].dtype, self.shape, tuple(math.prod(item.lengths) for item in self.items))]
+
+    def key(self) -> Key:
+        return Key.of("DenseFeature", items=tuple(item.key() for item in self.items), shape=self.shape)
+
+    def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
+        return [item.encode(context, vector) for item, vector in zip(self.items, vectors, strict=True)], []
+
+    def ranges(self, scan: Scan) -> Iterable[Range]:
+        return [item.range(scan) if self.slots[0].ranged else None for item in self.items]

@@ -1,0 +1,103 @@
+"""All of a loader's features together: what to read, and how it becomes a block."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpu_shuffle.backends.blocks import fitting_layout
+from gpu_shuffle.columns.base import Context, Member, Spec
+from gpu_shuffle.columns.column import Column
+from gpu_shuffle.common.digests import digest
+from gpu_shuffle.rows import Array, Block, Lists
+from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.sources.fragments import Piece
+from gpu_shuffle.sources.scan import Scan
+
+
+def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
+    """The `columns` argument as a spec for each key of a batch."""
+    columns = scan.names if columns is None else columns
+    if not isinstance(columns, Mapping):
+        names = list(columns) if hasattr(columns, "__iter__") and not isinstance(columns, str | set) else [None]
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f"columns must be None, a list of names, or a dict of key to name or spec, got {columns!r}."
+            )
+        if len(set(names)) < len(names):
+            repeated = Counter(names).most_common(1)[0][0]
+            raise ValueError(f"The column {repeated!r} is named twice. To load it twice, use a dict with two keys.")
+        columns = {name: name for name in names}
+    if not columns:
+        raise ValueError("columns is empty. Name at least one, or pass None for all.")
+    for key, spec in columns.items():
+        if not isinstance(spec, str | Spec):
+            raise TypeError(f"columns[{key!r}] must be a name, or a spec such as Column or Stack, got {spec!r}.")
+    return {key: Column(spec) if isinstance(spec, str) else spec for key, spec in columns.items()}
+
+
+class RowEncoder:
+    """It holds no rows and is picklable."""
+
+    def __init__(self, specs: Mapping[Hashable, Spec], scan: Scan) -> None:
+        scan = scan.as_whole(name for spec in specs.values() for name in spec.whole_columns())
+        self._features = features = [spec.bind(scan) for spec in specs.values()]
+        self.members: dict[Hashable, Member] = {}
+        slots = lists = 0
+        for key, feature in zip(specs, features, strict=True):
+            ends = slots + len(feature.slots), lists + len(feature.list_kinds)
+            self.members[key] = Member(feature, slice(slots, ends[0]), slice(lists, ends[1]))
+            slots, lists = ends
+        self.projections = list(dict.fromkeys(one for feature in features for one in feature.projections))
+        self._steps = [step for _, step in self.projections if step]
+        self.types = {column: scan.type_of(column) for column, _ in self.projections}
+        self.list_kinds = [kind for feature in features for kind in feature.list_kinds]
+        stored_bytes = sum(map(scan.row_bytes, self.types))
+        self.list_row_bytes = sum(feature.list_bytes(scan) for feature in features)
+        """An estimate of one row's share of a block's lists."""
+        self.guess = layout_of(
+            tuple(slot for feature in features for slot in feature.slots),
+            tuple(span for feature in features for span in feature.ranges(scan)),
+        )
+        """The layout that the source's statistics suggest."""
+        self.unpacked_row_bytes = self.guess.unpacked_row_bytes + self.list_row_bytes
+        copies = 2 if any(step.grows for step in self._steps) else 1
+        self.expansion = max(1.0, self.unpacked_row_bytes * copies / stored_bytes)
+        """How much larger a piece gets between decoding and packing."""
+
+    @cached_property
+    def guess_is_complete(self) -> bool:
+        inputs = zip(self.guess.inputs, self.guess.ranges, strict=True)
+        return all(span or not slot.ranged for (slot, _), span in inputs)
+
+    @property
+    def row_bytes(self) -> float:
+        """An estimate of one packed row, its lists included."""
+        return max(1.0, self.guess.row_bytes + self.list_row_bytes)
+
+    def fingerprint(self) -> str | None:
+        """What identifies the blocks that it makes of given rows, or None if nothing does."""
+        known = all(step.key() for step in self._steps)
+        return digest([feature.key() for feature in self._features]) if known else None
+
+    def pack(self, context: Context, piece: Piece, room: Array | None = None) -> Block:
+        """The block's words go to `room`, if that is given and the guess holds them."""
+        backend, vectors = context.backend, piece.vectors()
+        context = replace(context, where=piece.where, warnings=set())
+        inputs: list[Array] = []
+        lists: list[Lists] = []
+        for feature in self._features:
+            own_inputs, own_lists = feature.encode(context, [vectors[one] for one in feature.projections])
+            inputs += own_inputs
+            lists += own_lists
+        if self.guess_is_complete:
+            words = backend.empty((piece.num_rows, self.guess.words), np.uint64) if room is None else room
+            if backend.try_pack(self.guess, inputs, words):
+                return Block(self.guess, words, tuple(lists), frozenset(context.warnings))
+        layout = fitting_layout(self.guess, inputs)
+        words = backend.empty((piece.num_rows, layout.words), np.uint64)
+        backend.pack(layout, inputs, words)
+        return Block(layout, words, tuple(lists), frozenset(context.warnings))

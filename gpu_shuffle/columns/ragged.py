@@ -1,0 +1,130 @@
+"""`Ragged`: a list of numbers for each row, end to end."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.columns.base import Context, Feature, ListKind, Member, Output, Spec, Splitter
+from gpu_shuffle.columns.host_steps import Tokenize, as_numbers
+from gpu_shuffle.columns.numbers import Numbers, default_dtype, unsupported
+from gpu_shuffle.common import arrow_types, checks, dtypes
+from gpu_shuffle.common.digests import Key
+from gpu_shuffle.common.tokenizing import Tokenizer
+from gpu_shuffle.rows import Array, Lists, Vector, offsets_of
+from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RaggedBatch(NamedTuple):
+    """Row i is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: "Tensor"
+    offsets: "Tensor"
+
+
+@dataclass(frozen=True)
+class Ragged(Spec):
+    """A list column as a named tuple of flat `values` and B + 1 int64 `offsets` from 0.
+
+    A null list is an empty row. With `tokenizer`, a string column becomes lists of ids.
+    """
+
+    name: str
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Any = None
+    tokenizer: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        checks.column_name("Ragged's name", self.name)
+        self._check_values(self.dtype, fill=self.fill)
+
+    def whole_columns(self) -> Iterable[str]:
+        return [self.name] if self.dtype in dtypes.INTEGERS else []
+
+    def bind(self, scan: Scan) -> Feature:
+        return RaggedFeature(self.bind_items(scan, "Ragged"))
+
+    def bind_items(self, scan: Scan, kind: str) -> Numbers:
+        """`kind` is the spec that the user wrote."""
+        name, stored = self.name, scan.type_of(self.name)
+        if self.tokenizer is None:
+            projection = as_numbers(name, stored, self.dtype)
+        elif pa.types.is_large_string(stored):
+            projection = Projection(name, Tokenize(Tokenizer(self.tokenizer)))
+        else:
+            raise ValueError(f"{kind}({name!r}) has a tokenizer, but the column holds {stored}. {_remedy(stored)}.")
+        if not arrow_types.is_list(listed := projection.result_type(stored)):
+            raise ValueError(f"{kind} takes a column of lists, but {name!r} holds {stored}. {_remedy(stored)}.")
+        if not arrow_types.is_number(listed.value_type):
+            raise unsupported(name, stored)
+        return Numbers(projection, listed.value_type, (self.dtype or default_dtype(listed.value_type),), self.fill)
+
+
+@dataclass(frozen=True)
+class RaggedFeature(Feature):
+    tensors = 3
+
+    item: Numbers
+    max_length: int | None = None
+    length_multiple: int = 1
+
+    @property
+    def projections(self) -> Sequence[Projection]:
+        return [self.item.projection]
+
+    @property
+    def list_kinds(self) -> Sequence[ListKind]:
+        return [ListKind(self.item.dtype)]
+
+    def key(self) -> Key:
+        return Key.of("ListFeature", item=self.item.key(), max_length=self.max_length)
+
+    def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
+        offsets, items = vectors[0].offsets, vectors[0].children[0]
+        if self.max_length is not None:
+            offsets, items = _truncate(context.backend, offsets, items, self.max_length)
+        return [], [Lists(self.item.encode(context, items), offsets)]
+
+    def list_bytes(self, scan: Scan) -> float:
+        column = self.item.projection.column
+        leaf = next(arrow_types.leaves(scan.type_of(column)))
+        stored_item = 4 if arrow_types.is_text(leaf) or leaf.bit_width <= 32 else 8  # A token is about 4 bytes.
+        items = min(scan.row_bytes(column) / stored_item, self.max_length or math.inf)
+        return 8 + items * dtypes.carrier(self.item.dtype).itemsize
+
+    def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter:
+        lists, bounds = chunk.lists[member.lists.start], [bound + batch for batch, bound in enumerate(chunk.bounds)]
+        offsets = output.split(chunk.backend.batch_offsets(lists.offsets, lists.bounds), "int64", bounds)
+        values = output.split(lists.values(), self.item.dtype, lists.edges)
+        return lambda first, stop: list(map(RaggedBatch, values(first, stop), offsets(first, stop)))
+
+
+def _remedy(type: pa.DataType) -> str:
+    if pa.types.is_large_string(type):
+        return "Pass tokenizer="
+    if not arrow_types.is_list(type):
+        return "Load it with Column"
+    return "Encode it with Category" if arrow_types.is_text(type.value_type) else "Leave the tokenizer out"
+
+
+def _truncate(backend: Backend, offsets: Array, items: Vector, max_length: int) -> tuple[Array, Vector]:
+    kept = offsets_of(backend.xp.minimum(offsets[1:] - offsets[:-1], max_length), backend.xp)
+    total = int(kept[-1])
+    if total == items.size:
+        return offsets, items
+
+    def cut(array: Array) -> Array:
+        target = backend.empty(total, array.dtype)
+        backend.copy_lists(array, offsets[:-1], kept, total, target, kept)
+        return target
+
+    return kept, Vector(total, None if items.valid is None else cut(items.valid), cut(items.values))

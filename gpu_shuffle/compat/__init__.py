@@ -1,0 +1,1 @@
+"""The classes of ray_shuffling_data_loader."""

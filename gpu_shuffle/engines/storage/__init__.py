@@ -1,1 +1,0 @@
-"""Packed rows on the host and on disk: spill space, shelves of blocks, and the cache."""

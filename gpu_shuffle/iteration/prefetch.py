@@ -1,0 +1,84 @@
+"""Cutting an engine's buckets into chunks, which are gathered ahead of the trainer."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
+from itertools import chain, islice
+from typing import Any, Protocol
+
+from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common.threads import ordered_map
+from gpu_shuffle.engines.base import Bucket, RunningEngine, Upcoming
+from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.rows import Block, DeferredWarning
+
+_ASSUMED_PADDING = 8
+
+
+class Assembler(Protocol):
+    """Makes the objects that the caller receives."""
+
+    max_batches: int
+    """In one chunk."""
+    object_bytes: int
+    """What the Python objects of one row take."""
+
+    def stream(self, backend: Backend) -> Any:
+        """The consumer's stream, or None for the default one."""
+
+    def __call__(self, chunk: Chunk) -> Iterable[list[Any]]:
+        """A batch for each of the chunk's sizes, in one or more lists, which the consumer's thread iterates over."""
+
+
+def chunks_of_batches(
+    engine: RunningEngine[Any],
+    rank_plan: RankPlan,
+    upcoming: Upcoming,
+    assemble: Assembler,
+    warn: Callable[[frozenset[DeferredWarning]], None],
+) -> Generator[list[Any], None, None]:
+    """The rank plan's batches, a few at a time, gathered a bounded distance ahead."""
+    backend = engine.load.backend
+    list_row_bytes: float | None = None
+
+    def work() -> Generator[tuple[Bucket, range], None, None]:
+        with closing(engine.buckets(rank_plan, upcoming)) as buckets:
+            for bucket in buckets:
+                warn(bucket.block.warnings)
+                try:
+                    left = bucket.steps
+                    while left:
+                        row_bytes = _row_bytes(bucket.block, list_row_bytes) + assemble.object_bytes
+                        cuts = rank_plan.cut(left, int(engine.chunk_bytes / row_bytes), assemble.max_batches)
+                        for steps in islice(cuts, 1 if bucket.block.lists else None):  # Lists are measured anew.
+                            yield bucket, steps
+                            left = left[len(steps) :]
+                finally:
+                    backend.fence()
+                del bucket
+
+    def gather(item: tuple[Bucket, range]) -> Iterable[list[Any]]:
+        nonlocal list_row_bytes
+        bucket, steps = item
+        with backend.foreground(assemble.stream(backend)):
+            chunk = Chunk.gather(backend, bucket.block, bucket.rows(steps), rank_plan.sizes(steps))
+            batches = assemble(chunk)
+        list_row_bytes = sum(lists.allocated_bytes for lists in chunk.lists) / chunk.bounds[-1]
+        return batches
+
+    threads, ahead = backend.gather_threads, engine.chunks_ahead(rank_plan)
+    with ExitStack() as stack:
+        items = stack.enter_context(closing(work()))
+        if engine.gatherers:  # The engine's own work takes up the cores just now.
+            gathered = engine.gatherers.map(gather, items, ahead=ahead, first_here=True)
+        else:
+            gathered = ordered_map(gather, items, threads=threads, ahead=ahead, name="gather")
+        stack.callback(gathered.close)
+        yield from chain.from_iterable(gathered)
+
+
+def _row_bytes(block: Block, measured_list_bytes: float | None) -> float:
+    """What a row adds to a chunk. Padding depends on the order, so it is measured on the latest chunk."""
+    mean = (block.nbytes - block.words.nbytes) / len(block)
+    in_lists = _ASSUMED_PADDING * mean if measured_list_bytes is None else max(mean, measured_list_bytes)
+    return float(block.layout.unpacked_row_bytes + in_lists + 8)  # 8 for the row's index.

@@ -1,0 +1,214 @@
+"""What `Loader` and the two dataset classes have in common: epochs, state and lifetime."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+from gpu_shuffle.common import callers, checks
+from gpu_shuffle.common.ranks import UnknownRanksError
+from gpu_shuffle.common.threads import run_finalizer
+from gpu_shuffle.iteration import state
+from gpu_shuffle.iteration.cursor import Cursor
+from gpu_shuffle.iteration.fingerprints import DataFingerprint
+from gpu_shuffle.iteration.guards import Guards
+from gpu_shuffle.iteration.iterator import ActivePass, BatchIterator, Counters
+from gpu_shuffle.iteration.planner import Planner, Sampling
+from gpu_shuffle.iteration.prefetch import Assembler, chunks_of_batches
+from gpu_shuffle.iteration.runtime import Runtime
+from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.orders.schedule import NoScheduleError
+from gpu_shuffle.rows import DeferredWarning
+
+
+class _Sampler(NamedTuple):
+    set_epoch: Callable[[int], None]
+
+
+class BatchStream:
+    batch_sampler = None
+    """Lightning reads this wherever it finds a `sampler`."""
+
+    def __init__(self, runtime: Runtime, sampling: Sampling, assembler: Assembler) -> None:
+        self._runtime, self._sampling, self._assembler = runtime, sampling, assembler
+        self._planner = Planner(sampling, runtime)
+        self._planner.check()
+        self._cursor = Cursor(self._planner)
+        self._guards = Guards(sampling, runtime.scan, runtime.encoder.types)
+        self._warned: set[DeferredWarning] = set()
+        self._reset_process_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy stands at the same place, and loads its own rows."""
+        of_process = "_counters", "_latest_pass", "_finalizer"
+        return {key: value for key, value in vars(self).items() if key not in of_process}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._reset_process_state()
+
+    def __copy__(self) -> Self:
+        raise TypeError("A shallow copy of a loader would share its progress and its threads. Use copy.deepcopy.")
+
+    def __iter__(self) -> Iterator[Any]:
+        return BatchIterator(self._begin_pass, self._counters)
+
+    def __len__(self) -> int:
+        """This rank's batches in the whole of the running pass's epoch, or else of the next pass's."""
+        running = self._latest_pass()
+        epoch = self._cursor.used_epoch if running and not running.exhausted else None
+        return self._planner.rank_plan(self.epoch if epoch is None else epoch).steps
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def num_rows(self) -> int:
+        """The rows in the source, after filters."""
+        return self._runtime.num_rows
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass delivers."""
+        return self._cursor.epoch
+
+    @property
+    def sampler(self) -> _Sampler:
+        """Lightning passes the epoch only to `loader.sampler.set_epoch`."""
+        return _Sampler(self.set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next pass at the start of `epoch`, or at a place in it that a state or `seek` set."""
+        self._cursor.set_epoch(self._sampling.checked_epoch(epoch))
+        self._prepare()
+
+    def seek(self, epoch: int, step: int) -> None:
+        """Start the next pass in `epoch`, after its first `step` batches."""
+        self._cursor.seek(self._sampling.checked_epoch(epoch), checks.integer("step", step))
+        self._prepare()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out, as plain values that are the same on every rank."""
+        progress = self._cursor.progress()
+        in_mid_epoch = progress.position and not progress.finished
+        return state.save(progress, self._identity(), self._fingerprint if in_mid_epoch else None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from `state_dict`, under any world size, batch size, device or engine."""
+        progress, saved = state.load(state_dict, self._identity())
+        self._sampling.checked_epoch(progress.epoch)
+        if saved:
+            self._fingerprint.check(saved, self._runtime.scan.description, progress.epoch)
+        self._cursor.restore(progress)
+        self._prepare()
+
+    def start(self) -> None:
+        """Begin loading in the background. Otherwise the first batch does."""
+        self._runtime.start()
+        self._prepare()
+
+    def close(self) -> None:
+        """Stop all threads and release all memory and files. Batches already handed out stay valid."""
+        if running := self._latest_pass():
+            running.end("the loader was closed")
+        _release(self._runtime, self._planner)
+        self._finalizer.detach()
+
+    def stats(self) -> dict[str, float]:
+        """Counters since the loader was made. A `wait_fraction` near 0 means that data is not the limit."""
+        counters, usage = self._counters, self._runtime.usage()
+        return {
+            "rows": counters.rows,
+            "batches": counters.batches,
+            "first_batch_seconds": counters.first_wait_seconds,
+            "wait_seconds": counters.wait_seconds,
+            "wait_fraction": counters.wait_seconds / (counters.pass_seconds or 1.0),
+            "bytes_held": usage.held,
+            "bytes_spilled": usage.spilled,
+        }
+
+    def explain(self) -> str:
+        """The chosen plan, in words. It starts nothing."""
+        sampling = self._sampling
+        order = f"Order: {sampling.order.fingerprint()} with seed {sampling.seed}."
+        if index_bytes := self._planner.index_bytes:
+            order += f" Its index arrays take about {checks.readable_bytes(index_bytes)}, outside any memory_limit."
+        try:
+            ranks = sampling.ranks()
+            which = f"{ranks.rank} of {ranks.world_size}, from {ranks.found_in}"
+        except UnknownRanksError:
+            which = "not known until the process group is up"
+        return "\n".join([*self._runtime.explain(), order, f"Ranks: {which}; batches of {sampling.batch_size:,}."])
+
+    def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
+        """What to apply to each batch, given its step in a rank plan that starts at the epoch's `first_step`."""
+        return None
+
+    def _reset_process_state(self) -> None:
+        self._counters = Counters()
+        self._latest_pass: Callable[[], BatchIterator | None] = lambda: None
+        self._finalizer = weakref.finalize(self, _finalize, self._runtime, self._planner)
+
+    def _begin_pass(self, new_pass: BatchIterator) -> ActivePass | None:
+        self._runtime.check_usable()
+        if running := self._latest_pass():
+            running.end("a newer pass over the loader has begun")
+        delivered = partial(getattr, self._counters, "batches")
+        begun = self._cursor.begin(delivered)
+        if begun is None:
+            return None
+        rank_plan, first_step = begun
+        self._guards.begin(rank_plan, delivered, epoch_chosen=self._cursor.chosen)
+        self._runtime.device.check_unchanged(self._runtime.start().load.backend)
+        self._latest_pass = weakref.ref(new_pass)
+        chunks = _chunks(self._runtime, self._planner, rank_plan, self._assembler, self._warned)
+        return ActivePass(rank_plan, chunks, self._transform(rank_plan, first_step))
+
+    def _prepare(self) -> None:
+        """Let an engine that has started get ready for the next pass."""
+        sampling, running = self._sampling, self._latest_pass()
+        idle = self._runtime.running and not (running and running.delivering)
+        if idle and sampling.order.plans_ahead and sampling.has_epoch(self.epoch):
+            with contextlib.suppress(UnknownRanksError, NoScheduleError):  # It is only a hint.
+                sampling.ranks()
+                progress = self._cursor.next_progress()
+                if not progress.finished:
+                    rank_plan = partial(self._planner.rank_plan, progress.epoch, progress.position)
+                    self._runtime.start().prepare(rank_plan, self._planner.upcoming)
+
+    @cached_property
+    def _fingerprint(self) -> DataFingerprint:
+        return DataFingerprint.of(self._runtime.scan, self._runtime.encoder.types)
+
+    def _identity(self) -> state.Identity:
+        return state.Identity(self._sampling.seed, self.num_rows, self._sampling.order.fingerprint())
+
+
+def _chunks(
+    runtime: Runtime, planner: Planner, rank_plan: RankPlan, assembler: Assembler, warned: set[DeferredWarning]
+) -> Generator[list[Any], None, None]:
+    """No method, since a pass's finalizer holds this, and must not hold the loader."""
+    with runtime.working() as engine:
+        yield from chunks_of_batches(engine, rank_plan, planner.upcoming, assembler, partial(_warn_once, warned))
+
+
+def _warn_once(warned: set[DeferredWarning], warnings: frozenset[DeferredWarning]) -> None:
+    new = warnings - warned
+    warned |= new
+    for kind in sorted({warning.kind for warning in new}):
+        columns = sorted(repr(warning.column) for warning in new if warning.kind == kind)
+        callers.warn(kind.format(f"column{'s' * (len(columns) > 1)} {', '.join(columns)}"))
+
+
+def _finalize(runtime: Runtime, planner: Planner) -> None:
+    if runtime.running:
+        run_finalizer(partial(_release, runtime, planner))
+
+
+def _release(runtime: Runtime, planner: Planner) -> None:
+    runtime.close()
+    planner.close()

@@ -1,0 +1,1 @@
+"""A chunk becomes batches: of torch tensors, or DataFrames."""

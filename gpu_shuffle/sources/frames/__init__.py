@@ -1,0 +1,1 @@
+"""DataFrames and tables, in this process or on a Dask cluster."""

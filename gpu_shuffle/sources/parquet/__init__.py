@@ -1,0 +1,1 @@
+"""Parquet files, decoded by pyarrow or on the device."""

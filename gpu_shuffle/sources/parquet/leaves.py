@@ -1,0 +1,88 @@
+"""From column names to a Parquet schema's physical columns, worked out once for all files that share it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpu_shuffle.common import arrow_types
+from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources.files.base import File
+from gpu_shuffle.sources.parquet import footers
+
+MAX_DEPTH = 32
+
+
+class StoredColumn(NamedTuple):
+    """A column or struct field."""
+
+    path: Sequence[str]
+    leaves: Sequence[int]
+    """The numbers of its physical columns."""
+    item_type: pa.DataType
+    """The plain type of the first of those."""
+    is_int96: bool
+    is_nested: bool
+
+
+class StoredSchema:
+    def __init__(self, schema: pa.Schema, leaf_paths: Sequence[Sequence[str]], physical_types: Sequence[str]) -> None:
+        self.schema, self.physical_types = schema, physical_types
+        self._columns: dict[str, StoredColumn | None] = {}
+        self._leaves: dict[tuple[str, ...], list[int]] = {}
+        for leaf, path in enumerate(leaf_paths):
+            for depth in range(len(path)):
+                self._leaves.setdefault(tuple(path[: depth + 1]), []).append(leaf)
+        self.is_ambiguous = len(set(map(".".join, self._leaves))) < len(self._leaves)
+        """Whether a column and a struct's field have one name. libcudf refuses such a file."""
+
+    def column(self, name: str) -> StoredColumn | None:
+        """None if the files do not store it."""
+        if name not in self._columns:
+            self._columns[name] = self._find(name)
+        return self._columns[name]
+
+    def _find(self, name: str) -> StoredColumn | None:
+        type = schemas.resolve(self.schema, name, "A file")
+        if type is None:
+            return None
+        path = schemas.field_path(self.schema, name)
+        leaves = self._leaves.get(tuple(path), [])
+        item_type = next(arrow_types.leaves(arrow_types.plain(type)), pa.null())
+        is_nested = pa.types.is_nested(getattr(type, "storage_type", type))
+        is_int96 = pa.types.is_timestamp(type) and self.physical_types[leaves[0]] == "INT96"
+        return StoredColumn(path, leaves, item_type, is_int96, is_nested)
+
+
+class StoredSchemas:
+    """The distinct schemas of some files."""
+
+    def __init__(self) -> None:
+        self._by_names: dict[tuple[str, ...], list[tuple[pq.ParquetSchema, StoredSchema]]] = {}
+
+    def of(self, file: File, reader: pq.ParquetReader) -> StoredSchema:
+        try:
+            schema, physical = reader.schema_arrow.remove_metadata(), reader.metadata.schema
+            alike = self._by_names.setdefault(tuple(schema.names), [])
+            for known_physical, known in alike:
+                if known.schema.equals(schema, check_metadata=True) and known_physical.equals(physical):
+                    return known
+            leaf_paths = reader.column_paths
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise footers.damaged(file, f"its schema cannot be read: {error}") from None
+        for field in schema:
+            if _deeper_than(field.type, MAX_DEPTH):
+                raise ValueError(
+                    f"Column {field.name!r} of {file.name} is nested more than {MAX_DEPTH} levels deep, which "
+                    "is the limit. Write the file without it."
+                )
+        physical_types = [physical.column(leaf).physical_type for leaf in range(len(leaf_paths))]
+        stored = StoredSchema(schema, leaf_paths, physical_types)
+        alike.append((physical, stored))
+        return stored
+
+
+def _deeper_than(type: pa.DataType, levels: int) -> bool:
+    children = (type.field(i).type for i in range(type.num_fields))
+    return levels < 0 or any(_deeper_than(child, levels - 1) for child in children)

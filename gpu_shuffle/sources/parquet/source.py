@@ -1,0 +1,74 @@
+"""The Parquet source."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common.threads import ordered_map
+from gpu_shuffle.sources.files import hive
+from gpu_shuffle.sources.files.identity import identify
+from gpu_shuffle.sources.files.listing import FileSource, Paths, list_files
+from gpu_shuffle.sources.fragments import numbered
+from gpu_shuffle.sources.frames.in_memory import visible_names
+from gpu_shuffle.sources.parquet.device_decoding import DeviceRowGroup
+from gpu_shuffle.sources.parquet.filters import Filters
+from gpu_shuffle.sources.parquet.footers import SUFFIXES
+from gpu_shuffle.sources.parquet.leaves import StoredSchemas
+from gpu_shuffle.sources.parquet.row_groups import ParquetFile, distinct_schemas
+from gpu_shuffle.sources.scan import Scan
+
+_FOOTER_REQUESTS = 16
+
+
+class Parquet(FileSource):
+    """Parquet files, local or remote.
+
+    Parameters
+    ----------
+    paths
+        A file, folder, glob or fsspec URL, or a list of them. `key=value` folders below a given
+        folder become columns.
+    filters
+        Rows to keep, in pyarrow's list form: `[("month", ">", 6), ...]` joins conditions with and,
+        and a list of such lists joins those with or.
+    storage_options
+        Passed to the fsspec file system.
+    """
+
+    suffixes = SUFFIXES
+    reads_tables = True
+
+    def __init__(self, paths: Paths, *, filters: Any = None, storage_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(paths, storage_options=storage_options)
+        self._filters = None if filters is None else Filters(filters)
+
+    def open(self, cache_dir: Path | None = None) -> Scan:
+        return self.open_for(lambda: None, cache_dir)
+
+    def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
+        listed = list_files(self._paths, self._storage_options, tables=self.reads_tables)
+        partitions = hive.partition_values([folders for _, folders in listed])
+        threads = 0 if all(file.is_local for file, _ in listed) else _FOOTER_REQUESTS
+        known_schemas = StoredSchemas()
+        opened = ordered_map(
+            lambda i: ParquetFile(listed[i].file, partitions[i], known_schemas),
+            range(len(listed)),
+            threads=threads,
+            ahead=4 * threads,
+            name="footers",
+        )
+        every = list(opened)
+        files = [file for file in every if any(file.group_rows)]  # One with no rows may have any schema, or none.
+        schemas = distinct_schemas(files)
+        versions = [(file.file.name, file.file, file.footer_digest) for file in every]
+        scan = Scan(
+            description=self._description,
+            names=tuple(dict.fromkeys(name for _, schema in schemas for name in visible_names(schema))),
+            schemas=schemas,
+            fragments=numbered(DeviceRowGroup(file, index) for file in files for index in range(len(file.group_rows))),
+            identity=identify(cache_dir, "Parquet", versions, [folders for _, folders in listed]),
+        )
+        if self._filters and scan.fragments:
+            return self._filters.apply(scan, gpu(), for_cache=cache_dir is not None)
+        return scan

@@ -1,0 +1,64 @@
+"""The states, caches and orders in each release's archive are reused as they are, and written again the same."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.compatibility import cases
+from tests.support import data
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
+def released(request, tmp_path):
+    with zipfile.ZipFile(request.param) as archive:
+        archive.extractall(tmp_path)
+    with cases.as_recorded(tmp_path):
+        yield json.loads(Path("results.json").read_text())
+
+
+def files(folder, describe):
+    found = (path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".lock", ".alias"))
+    return {str(path.relative_to(folder)): describe(path) for path in found}
+
+
+def inode_and_time(path):
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
+def test_the_first_release_is_recorded():
+    assert "5278005" in [archive.stem for archive in ARCHIVES]
+
+
+@pytest.mark.parametrize("case", cases.CACHES)
+def test_a_released_cache_is_read_and_left_as_it_is(released, case, device, engine):
+    cache = Path("caches", case)
+    before = files(cache, inode_and_time)
+    assert any(name.startswith("rows-v1-") for name in before)
+    assert cases.cached_batches(case, cache, device=device, engine=engine) == released["caches"][case]
+    assert files(cache, inode_and_time) == before
+
+
+@pytest.mark.parametrize("case", cases.CACHES)
+def test_a_new_cache_has_the_released_names_and_bytes(released, case):
+    assert cases.cached_batches(case, "new", device="cpu") == released["caches"][case]
+    assert files(Path("new"), Path.read_bytes) == files(Path("caches", case), Path.read_bytes)
+
+
+@pytest.mark.parametrize("order", cases.ORDERS)
+def test_an_order_gives_the_released_rows_and_states(released, order, device, engine):
+    found = cases.states_and_rows(order, device=device, engine=engine)
+    for state, _ in found:
+        state["plan"] = state["plan"].partition("/")[0]  # The data's fingerprint follows, which 5278005 did not save.
+    assert found == released["orders"][order]
+
+
+@pytest.mark.parametrize("order", cases.ORDERS)
+def test_a_released_state_resumes(released, order):
+    for state, batches in released["orders"][order]:
+        with cases.ordered_loader(order, device="cpu") as loader:
+            loader.load_state_dict(state)
+            assert data.batches(loader) == batches

@@ -1,0 +1,121 @@
+"""Dask DataFrames as sources, with and without a cluster."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import gpu_shuffle as gs
+from gpu_shuffle.storage import loading
+from tests.engines.cluster import cases, support
+from tests.engines.cluster.test_launch import count_rows
+from tests.support import data
+
+slow = pytest.mark.slow
+
+
+def mixed_frame(rows=600):
+    """An Arrow-backed frame, and the same rows as a table."""
+    table = data.mixed_table(rows)
+    return dd.from_pandas(table.to_pandas(types_mapper=pd.ArrowDtype), 5), table
+
+
+def wide_frame():
+    return dd.from_map(lambda _: pd.DataFrame(support.wide_table(25_000)), range(4))
+
+
+def test_a_local_frame_equals_its_table(engine):
+    frame, table = mixed_frame()
+    columns = data.mixed_columns()
+    assert cases.epochs(frame, engine, columns=columns) == cases.epochs(table, engine, columns=columns)
+
+
+def test_empty_partitions_indexes_and_drifting_types():
+    parts = [
+        pd.DataFrame({"x": [1, 2]}, index=pd.Index([10, 11], name="id")),
+        pd.DataFrame({"x": pd.Series([], dtype=object)}),
+        pd.DataFrame({"x": np.array([3], np.int8)}, index=pd.Index([12], name="id")),
+    ]
+    with gs.Loader(dd.from_map(lambda i: parts[i], range(3)), 9, order=gs.Sequential(), device="cpu") as loader:
+        assert data.columns(loader) == {"x": [1, 2, 3], "id": [10, 11, 12]}
+
+
+def test_a_frame_is_computed_once():
+    frame = dd.from_map(lambda _: pd.DataFrame({"x": np.random.default_rng().random(9)}), range(3), meta={"x": float})
+    train, validation = gs.split(frame, [0.5, 0.5])
+    assert cases.epochs(train, gs.Resident()) == cases.epochs(train, gs.Buckets()) != cases.epochs(validation, None)
+
+
+def test_the_cache_tells_frames_by_their_contents(tmp_path):
+    for values in ([1, 2], [1, 3], [1, 2]):
+        frame = dd.from_pandas(pd.DataFrame({"x": values}), 2)
+        with gs.Loader(frame, 9, order=gs.Sequential(), device="cpu", cache_dir=tmp_path) as loader:
+            assert data.columns(loader) == {"x": values}
+
+
+def test_what_cannot_be_read_is_refused():
+    frame = dd.from_pandas(pd.DataFrame({"x": [1, 2], "odd": [1j, 2j]}), 2)
+    with pytest.raises(TypeError, match="to_frame"):
+        gs.Loader(frame["x"], 2)
+    with pytest.raises(ValueError, match="no rows in the Dask DataFrame"):
+        gs.Loader(frame[frame["x"] > 5], 2)
+    with pytest.raises(ValueError, match="'odd'"):
+        gs.Loader(frame, 2)
+    with gs.Loader(frame, 2, columns=["x"]) as loader:
+        assert loader.num_rows == 2
+
+
+@slow
+def test_a_frame_on_the_cluster_works_with_every_engine(client, monkeypatch):
+    monkeypatch.setattr(loading, "_CPU_PIECE_BYTES", 1)  # Several pieces to a partition.
+    monkeypatch.setattr(loading, "_MIN_PIECE_BYTES", 8 << 10)
+    frame, table = mixed_frame()
+    options = {"columns": data.mixed_columns(), "order": gs.Stratified("small")}
+    with client.as_current():
+        found = [cases.epochs(frame, engine, **options) for engine in (gs.Cluster(), gs.Resident(), gs.Buckets())]
+    assert found == [cases.epochs(table, gs.Resident(), **options)] * 3
+
+
+@slow
+def test_closing_frees_the_frame_but_not_under_a_split(client):
+    frame = dd.from_pandas(pd.DataFrame({"key": np.arange(100)}), 4)
+    with client.as_current():
+        with gs.Loader(frame, 10, engine=gs.Cluster(), device="cpu") as loader:
+            assert len(data.batches(loader)) == 10
+        support.wait_until_empty(client)
+        keys = []
+        for source in gs.split(frame, [0.5, 0.5]):
+            with gs.Loader(source, 10, engine=gs.Cluster(), device="cpu") as part:
+                keys += data.columns(part)["key"]
+    assert sorted(keys) == list(range(100))
+
+
+@slow
+@pytest.mark.parametrize("persisted", [False, True])
+def test_etl_output_trains_without_passing_through_the_client(client, persisted):
+    gs.launch(client, int)
+    with client.as_current():
+        frame = wide_frame()
+        frame = frame[frame["key"] % 5 > 0].shuffle("key", shuffle_method="tasks")
+        frame = client.persist(frame) if persisted else frame
+    with support.counting_traffic(client) as received:
+        assert gs.launch(client, count_rows, frame) == [120_000, 120_000]
+    assert 0 < sum(received.values()) < 8e6  # The rows are 21 MB.
+
+
+@slow
+def test_an_outside_trainer_receives_only_its_own_rows(client):
+    with client.as_current(), support.counting_traffic(client) as received:
+        engine = gs.Cluster(max_concurrent_epochs=1)
+        with gs.Loader(wide_frame(), 1000, rank=0, world_size=10, engine=engine, device="cpu") as loader:
+            assert len(data.columns(loader)["key"]) == 10_000
+    assert 2.6e6 < received["client"] < 6e6  # Of 26 MB.
+
+
+@slow
+def test_a_frame_computed_off_the_cluster_is_refused(client):
+    frame = dd.from_pandas(pa.table({"x": [1, 2]}).to_pandas(), 2)
+    loader = gs.Loader(frame, 2, engine=gs.Cluster(client.scheduler.address), device="cpu")
+    with loader, pytest.raises(ValueError, match=r"Make a distributed\.Client"):
+        next(iter(loader))

@@ -1,0 +1,112 @@
+"""What needs no cluster."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from dask.sizeof import sizeof
+from distributed.protocol import deserialize, serialize
+
+import gpu_shuffle as gs
+from gpu_shuffle.backends.choice import Device
+from gpu_shuffle.engines.cluster import tasks
+from gpu_shuffle.engines.cluster.launch.caller import assign_ranks
+from gpu_shuffle.engines.cluster.launch.rank import WorkerInfo
+from gpu_shuffle.engines.cluster.shards import cut_fragments
+from gpu_shuffle.rows import Block, Lists, Slot
+from gpu_shuffle.rows.layout import layout_of
+from tests.support import data
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shards_cover_the_parts_and_are_within_a_part_of_even(seed):
+    rng = np.random.default_rng(seed)
+    sizes, workers = rng.lognormal(10, 1, rng.integers(1, 200)).tolist(), int(rng.integers(1, 9))
+    runs = cut_fragments(sizes, workers, 1000)
+    assert [part for run in runs for part in run] == list(range(len(sizes)))
+    assert all(runs)
+    assert len(runs) <= workers
+    assert max(sum(sizes[run.start : run.stop]) for run in runs) <= sum(sizes) / workers + max(sizes)
+
+
+@pytest.mark.parametrize(("packed_bytes", "each"), [(1, 1), (8 << 32, 1), (16 << 32, 2), (10**15, 4)])
+def test_a_worker_has_few_shards_however_large_the_data(packed_bytes, each):
+    assert len(cut_fragments([1.0] * 10_000, 8, packed_bytes)) == 8 * each
+
+
+def test_dask_counts_a_wrapped_block_and_sends_its_arrays_uncopied():
+    lists = (Lists(np.arange(50_000), np.arange(10_001) * 5),)
+    block = Block(layout_of((Slot("int64"),), (None,)), np.arange(10_000, dtype=np.uint64).reshape(-1, 1), lists)
+    wrapped = tasks.wrap(block, "cpu")
+    header, frames = serialize(wrapped)
+    assert block.nbytes <= sizeof(wrapped) < block.nbytes + 2000
+    for array in (block.words, *lists[0]):
+        assert any(np.shares_memory(array, np.asarray(frame)) for frame in frames if isinstance(frame, memoryview))
+    back = tasks.unwrap(deserialize(header, frames), Device.choose("cpu").open(1))
+    assert back.layout == block.layout
+    assert all(map(np.array_equal, (back.words, *back.lists[0]), (block.words, *lists[0])))
+
+
+def enlisted(*workers):
+    return [WorkerInfo((host, pid), gpu and (host, gpu), ("a", 5)) for host, pid, gpu in workers]
+
+
+def test_seats_count_ranks_by_host():
+    workers = ["tcp://a:1", "tcp://a:2", "tcp://b:1"]
+    seats = assign_ranks(workers, enlisted(("a", 1, "0"), ("a", 2, "1"), ("b", 1, "0")))
+    assert [seat[:5] for seat in seats] == [(0, 3, 0, 2, True), (1, 3, 1, 2, True), (2, 3, 0, 1, True)]
+
+
+@pytest.mark.parametrize("gpus", [("0", "0"), ("0", None), (None, None)])
+def test_nccl_needs_a_gpu_for_each_worker(gpus):
+    seats = assign_ranks(["tcp://a:1", "tcp://a:2"], enlisted(("a", 1, gpus[0]), ("a", 2, gpus[1])))
+    assert [seat.own_gpu for seat in seats] == [False, False]
+
+
+def test_workers_that_share_a_process_are_refused():
+    with pytest.raises(ValueError, match="processes=True"):
+        assign_ranks(["tcp://a:1", "tcp://a:2"], enlisted(("a", 1, None), ("a", 1, None)))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: gs.Cluster(8786), TypeError, "distributed.Client or a scheduler's address"),
+        (lambda: gs.Cluster(num_reducers=0), ValueError, "num_reducers must be at least 1"),
+        (lambda: gs.Cluster(max_concurrent_epochs=0), ValueError, "max_concurrent_epochs must be at least 1"),
+        (lambda: gs.launch(8786, print), TypeError, "distributed.Client or a scheduler's address"),
+        (lambda: gs.launch(None, "train"), TypeError, "fn must be a function"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_cache_dir_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="cache_dir does nothing with Cluster"):
+        gs.Loader(data.keys(tmp_path / "data", 10), 2, engine=gs.Cluster(), cache_dir=tmp_path / "cache")
+
+
+def test_explain_needs_no_client_but_batches_do(tmp_path):
+    with gs.Loader(data.keys(tmp_path, 10), 2, engine=gs.Cluster()) as loader:
+        assert "the Dask cluster's workers" in loader.explain()
+        for _ in range(2):
+            with pytest.raises(ValueError, match="no Dask client in this process"):
+                next(iter(loader))
+
+
+def test_without_dask_the_error_names_the_extra():
+    program = """
+import sys
+sys.modules["distributed"] = sys.modules["dask"] = None
+import gpu_shuffle as gs
+for call in (gs.Cluster, lambda: gs.launch(None, print)):
+    try:
+        call()
+    except ModuleNotFoundError as error:
+        print(error)
+"""
+    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert output.count("gpu-shuffle[dask]") == 2
