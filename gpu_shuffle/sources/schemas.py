@@ -18,7 +18,14 @@ _RAY_TENSORS = b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"
 
 def field_path(schema: pa.Schema, name: str) -> list[str]:
     """A column that is literally called "a.b" wins over field b of struct a."""
-    return [name] if schema.get_all_field_indices(name) else name.split(".")
+    return [name] if _field_indices(schema, name) else name.split(".")
+
+
+def _field_indices(parent: pa.Schema | pa.StructType, name: str) -> list[int]:
+    try:
+        return list(parent.get_all_field_indices(name))
+    except UnicodeEncodeError:  # Arrow's names are UTF-8, so no column has this one.
+        return []
 
 
 def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
@@ -29,7 +36,7 @@ def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
 def find_field(schema: pa.Schema, name: str, where: str) -> pa.Field | None:
     parent: pa.Schema | pa.DataType = schema
     for step in field_path(schema, name):
-        indices = parent.get_all_field_indices(step) if isinstance(parent, pa.Schema | pa.StructType) else []
+        indices = _field_indices(parent, step) if isinstance(parent, pa.Schema | pa.StructType) else []
         if len(indices) > 1:
             raise ValueError(f"{where} has {len(indices)} columns named {name!r}. Rename all but one.")
         if not indices:

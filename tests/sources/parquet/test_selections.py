@@ -97,6 +97,7 @@ def test_a_writer_with_wrong_statistics_loses_no_rows(tmp_path, bound):
         ([("key", "in", "12")], "list or set"),
         ([("key", "=", None)], "would keep no row"),
         ([("kye", "=", 1)], "Did you mean 'key'"),
+        ([("caf\udce9", "=", 1)], "There is no column .* Choose from"),
         ([("key", "=", "one")], "column 'key', which is int64, with 'one'"),
         ([("word", "=", 1)], "where word is large_string"),
         ([("when", ">", "01/02/2024")], "ISO 8601"),
