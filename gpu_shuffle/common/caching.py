@@ -1,4 +1,4 @@
-"""Keeping something in `cache_dir`: packed rows, scans of text, and tokens.
+"""Keeping something in `cache_dir`: packed rows, scans of text, tokens, and aliases of keys.
 
 An entry is a file or folder named by its key. One process writes it, under a lock, as a draft that is then
 renamed, so it is whole or absent. Nothing is synced: an entry that a power cut tears fails its checksums.
