@@ -1,7 +1,7 @@
 """The columns that some CSV files have between them, and the type of each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -35,11 +35,17 @@ def total_counts(files: Sequence[CsvFile]) -> dict[str, ColumnCounts]:
 class Converters:
     """One for each column. A type that the counts leave open is searched for, or refused, only when it is asked for."""
 
-    def __init__(self, files: Sequence[CsvFile], options: Options, identity: str, cache_dir: Path | None) -> None:
+    def __init__(
+        self,
+        files: Sequence[CsvFile],
+        totals: Mapping[str, ColumnCounts],
+        options: Options,
+        identity: str,
+        cache_dir: Path | None,
+    ) -> None:
         self._options, self._identity, self._cache_dir = options, identity, cache_dir
         self._known = dict(options.converters)
         self._open: dict[str, NoType] = {}
-        totals = total_counts(files)
         delimiters = {file.dialect.delimiter for file in files}
         marks = {"."} if options.decimal else decimal_marks(totals.values(), delimiters)
         for name in totals.keys() - self._known.keys():
@@ -88,5 +94,5 @@ class Converters:
 
     def _cells(self, name: str) -> Iterator[pa.Array]:
         for file in self._files:
-            for rows in file.ranges if name in file.names else ():
+            for rows in file.ranges if file.has(name) else ():
                 yield from (cells for (cells,) in file.cells([name], rows, 16 * COUNT_BYTES))

@@ -57,6 +57,9 @@ class CsvFile:
             found.get("blank_rows", 0),
         )
 
+    def has(self, name: str) -> bool:
+        return name in self._indices
+
     def column(self, name: str) -> ColumnCounts:
         return self.columns[self._indices[name]]
 

@@ -93,7 +93,7 @@ class Csv(TextSource):
         # A pandas index comes first, and a delimiter at the end of each line makes an empty column.
         unnamed = [(name, name == file.names[0]) for file in files for name in file.unnamed if name not in typed]
         hidden = {ROW} | {name for name, is_first in unnamed if is_first or not columns[name].counts}
-        converters = Converters(files, self._options, identity, cache_dir)
+        converters = Converters(files, columns, self._options, identity, cache_dir)
         schemas: dict[pa.Schema, str] = {}
         for file in files:
             schema = pa.schema([(name, converters.provisional_type(name)) for name in file.names])
@@ -162,7 +162,7 @@ class _Rows(Fragment):
             raise self._file.text.file.changed() from error
 
     def lacks(self, name: str) -> bool:
-        return name not in self._file.names
+        return not self._file.has(name)
 
     def decoded_bytes(self, name: str) -> int:
         type, text_bytes = self._converters[name].type, self._file.column(name).text_bytes / self._file.rows
