@@ -10,10 +10,12 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
+
+from tests.support.web import LoopbackServer
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 START_SECONDS = 120
@@ -96,20 +98,12 @@ def serve(command_for, folder):
             server.kill()
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(LoopbackServer):
     """Forwards to `target`. It cuts off the next `drops` bodies of files half way."""
 
     def __init__(self, target):
-        super().__init__(("127.0.0.1", 0), _Forward)
+        super().__init__(_Forward)
         self.target, self.drops, self.file_bytes, self.lock = target, 0, 0, threading.Lock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Forward(BaseHTTPRequestHandler):

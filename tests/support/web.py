@@ -7,16 +7,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 
-class Server(ThreadingHTTPServer):
-    """It answers the next requests with the statuses in `failures`; 0 closes the connection instead."""
+class LoopbackServer(ThreadingHTTPServer):
+    """It serves on a free port for the length of a `with` block."""
 
-    request_queue_size = 128
-
-    def __init__(self, folder, handler=None):
-        super().__init__(("127.0.0.1", 0), partial(handler or Handler, directory=folder))
-        self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.failures, self.refused, self.aliases = [], [], {}, {}
-        self.ranges, self.etags, self.types = True, True, {}
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -25,6 +20,18 @@ class Server(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+class Server(LoopbackServer):
+    """It answers the next requests with the statuses in `failures`; 0 closes the connection instead."""
+
+    request_queue_size = 128
+
+    def __init__(self, folder, handler=None):
+        super().__init__(partial(handler or Handler, directory=folder))
+        self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.failures, self.refused, self.aliases = [], [], {}, {}
+        self.ranges, self.etags, self.types = True, True, {}
 
     def handle_error(self, *_):
         """Clients hang up on purpose."""
