@@ -55,7 +55,7 @@ def gathers(rows: int) -> Figures:
     yield next(names), len(embeddings) / gather_seconds(embeddings) / 1e6
     items = len(tokens["tokens"].combine_chunks().values)
     yield next(names), items / gather_seconds(tokens, {"tokens": gs.Ragged("tokens")}) / 1e6
-    for engine in (gs.Resident(), gs.Buckets()):
+    for engine in (gs.Resident(), gs.Shared()):
         with gs.Loader(tabular, 25_000, device="cuda", engine=engine) as loader:
             yield next(names), rows / seconds({"epoch": partial(drain, loader.__iter__)}, REPEATS)["epoch"] / 1e6
 
@@ -65,7 +65,7 @@ def training(rows: int) -> Figures:
     rng = np.random.default_rng(0)
     x = rng.standard_normal((rows // 4, 16), np.float32)
     source, batch_size = {"x": x, "y": x[:, :4].sum(axis=1)}, min(16_384, rows // 200)
-    for name, engine in zip(list(TARGETS)[-2:], (gs.Resident(), gs.Buckets()), strict=True):
+    for name, engine in zip(list(TARGETS)[-2:], (gs.Resident(), gs.Shared()), strict=True):
         with gs.Loader(source, batch_size, device="cuda", engine=engine, drop_last=True) as loader:
             batch = next(iter(loader))
             trainer = Trainer(batch["x"].device)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpu_shuffle.engines.cluster.engine import Cluster as Cluster
     from gpu_shuffle.engines.cluster.launch import launch as launch
     from gpu_shuffle.engines.resident import Resident as Resident
+    from gpu_shuffle.engines.shared import Shared as Shared
     from gpu_shuffle.loader import BatchInfo as BatchInfo
     from gpu_shuffle.loader import Loader as Loader
     from gpu_shuffle.orders.base import Order as Order
@@ -58,6 +59,7 @@ _MODULES = {
     "engines.cluster.engine": ("Cluster",),
     "engines.cluster.launch": ("launch",),
     "engines.resident": ("Resident",),
+    "engines.shared": ("Shared",),
     "loader": ("BatchInfo", "Loader"),
     "orders.base": ("Order", "Sequential", "Shuffle"),
     "orders.by_length": ("ByLength",),

@@ -87,7 +87,8 @@ class Loader(TorchStream):
     device
         By default a GPU if CuPy can use one. "cuda" never falls back to the CPU.
     engine
-        By default `Resident()` if the packed rows fit easily, else `Buckets()`.
+        By default `Resident()` if the packed rows fit easily on the device; `Shared()` for several CPU ranks, or
+        if they fit only in RAM; and else `Buckets()`.
     cache_dir
         Where to keep the packed rows for later runs.
     """
@@ -115,7 +116,7 @@ class Loader(TorchStream):
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
         scan = open_source(source, cache, chosen.open_if_settled)
         encoder = RowEncoder(specs_of(columns, scan), scan)
-        super().__init__(Runtime(scan, encoder, chosen, engine, cache), sampling, TensorAssembler(encoder))
+        super().__init__(Runtime(scan, encoder, chosen, engine, sampling, cache), sampling, TensorAssembler(encoder))
 
     def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
         transform, seed, device = self._user_transform, self._sampling.seed, self.device

@@ -6,7 +6,7 @@ import pytest
 # No test may reach past loopback, or report on itself.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 
-pytest_plugins = ["tests.support.devices", "tests.support.engines"]
+pytest_plugins = ["tests.support.devices", "tests.support.engines", "tests.support.watching"]
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "HOROVOD_", "OMPI_", "PMI_", "MPI_", "SLURM_")

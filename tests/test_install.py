@@ -17,7 +17,7 @@ import gpu_shuffle as gs
 ROOT = Path(__file__).parents[1]
 PUBLIC = (
     "BatchInfo Buckets ByLength Category Cluster Column Csv Custom Engine Lanes Loader Order Padded PaddedBatch "
-    "Parquet Ragged RaggedBatch Resident Sequential Shuffle ShufflingDataset Source Spec Stack Stratified Text "
+    "Parquet Ragged RaggedBatch Resident Sequential Shared Shuffle ShufflingDataset Source Spec Stack Stratified Text "
     "TorchShufflingDataset Weighted Windows launch split vocabulary"
 )
 NEED_NEWER_VERSIONS = [

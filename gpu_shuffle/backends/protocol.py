@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpu_shuffle.backends.permutation import Permutation, RowNumbers
 from gpu_shuffle.common.host import Memory
-from gpu_shuffle.rows import Array, Layout, Vector
+from gpu_shuffle.rows import Array, Block, Layout, Vector
 from gpu_shuffle.rows.vectors import Lookup
 
 
@@ -27,6 +27,16 @@ class ParquetDecoder(Protocol):
         self, files: Sequence[tuple[str, Sequence[int]]], columns: Mapping[str, pa.DataType]
     ) -> dict[str, Vector]:
         """The given row groups of local files with one schema, joined in the order given."""
+
+
+class HostRows(Protocol):
+    """A block in host memory that the device reads in place."""
+
+    def take(self, rows: Array) -> Block:
+        """The given rows, on the device. Call it inside `background()`."""
+
+    def close(self) -> None:
+        """Call when no work that reads it is left, and before the block's memory goes."""
 
 
 class Backend(Protocol):
@@ -83,6 +93,9 @@ class Backend(Protocol):
 
     def download(self, array: Array) -> NDArray[Any]:
         """`array` on the host, after waiting for it. On the CPU it is the same array."""
+
+    def pin(self, block: Block) -> HostRows | None:
+        """For a block in host memory that starts on pages of its own. None if the device cannot read it there."""
 
     # Indices
 

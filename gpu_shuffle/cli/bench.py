@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_loading(parser)
     options.add_batch_size(parser)
     parser.add_argument("--epochs", type=options.count, default=3, metavar="N", help="default: %(default)s")
-    parser.add_argument("--engine", choices=("resident", "buckets"), help="default: the loader's own choice")
+    parser.add_argument("--engine", choices=("resident", "shared", "buckets"), help="default: the loader's own choice")
     parser.add_argument("--memory-limit", metavar="SIZE", help="such as 4GB; implies --engine buckets")
     parser.add_argument("--spill-dir", metavar="FOLDER", help="where to spill rows; implies --engine buckets")
     parser.add_argument("--cache-dir", metavar="FOLDER", help="keep the packed rows here for later runs")
@@ -78,16 +78,16 @@ def render(result: dict[str, Any]) -> str:
 
 
 def _engine(args: argparse.Namespace) -> "Engine | None":
-    from gpu_shuffle import Buckets, Resident
+    from gpu_shuffle import Buckets, Resident, Shared
 
     has_settings = args.memory_limit is not None or args.spill_dir is not None
-    if args.engine == "resident" and has_settings:
+    if args.engine in ("resident", "shared") and has_settings:
         raise ValueError(
-            "--memory-limit and --spill-dir are settings of --engine buckets. Leave out --engine resident."
+            f"--memory-limit and --spill-dir are settings of --engine buckets. Leave out --engine {args.engine}."
         )
     if args.engine == "buckets" or has_settings:
         return Buckets(memory_limit=args.memory_limit, spill_dir=args.spill_dir)
-    return Resident() if args.engine else None
+    return {"resident": Resident(), "shared": Shared()}.get(args.engine)
 
 
 def _timed_epoch(loader: "Loader", began: float) -> dict[str, float]:

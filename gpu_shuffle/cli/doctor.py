@@ -98,7 +98,7 @@ def _self_test(device: str) -> str | None:
         warnings.filterwarnings("ignore", "This loader repeats the shuffle")
         try:
             path = _write_sample(Path(folder, "sample.parquet"))
-            for engine in (gs.Resident(), gs.Buckets(num_reducers=3, spill_dir=folder)):
+            for engine in (gs.Resident(), gs.Shared(), gs.Buckets(num_reducers=3, spill_dir=folder)):
                 found = []
                 for where in ("cpu", device):
                     with gs.Loader(path, 300, columns=columns, device=where, engine=engine) as loader:

@@ -11,6 +11,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,15 +27,24 @@ T = TypeVar("T")
 VERSION = 1
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # From reading a torn entry.
 _CHECKSUM_BYTES = 1 << 20
-_STOP_CHECK_SECONDS = 0.1
+_STOP_CHECK_SECONDS = 0.05
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-def keep(entry: Path, read: Callable[[], T], write: Callable[[Path], T], stop: Stop = NEVER) -> T:
-    """What `read` gives or, if the entry is missing or damaged, what `write` gives as it fills a draft."""
+def keep(
+    entry: Path,
+    read: Callable[[], T],
+    write: Callable[[Path], T],
+    stop: Stop = NEVER,
+    help_with: Callable[[Path], None] = lambda draft: None,
+) -> T:
+    """What `read` gives or, if the entry is missing or damaged, what `write` gives as it fills a draft.
+
+    `help_with` is called again and again while another process holds the lock.
+    """
     with suppress(*_DAMAGE):
         return read()
-    with _locked(entry.with_suffix(".lock"), stop):
+    with _locked(entry.with_suffix(".lock"), stop, partial(help_with, entry.with_suffix(".draft"))):
         try:
             return read()  # Another process may have written it meanwhile.
         except _DAMAGE as error:
@@ -104,7 +114,7 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def _locked(path: Path, stop: Stop) -> Iterator[None]:
+def _locked(path: Path, stop: Stop, meanwhile: Callable[[], None]) -> Iterator[None]:
     import filelock  # noqa: PLC0415 - Only a cache needs it.
 
     lock: filelock.BaseFileLock = filelock.FileLock(path)
@@ -117,6 +127,8 @@ def _locked(path: Path, stop: Stop) -> Iterator[None]:
         stop.check()
         with writing_to(path.parent, "cache_dir"), suppress(filelock.Timeout):
             lock.acquire(timeout=_STOP_CHECK_SECONDS)
+        if not lock.is_locked:
+            meanwhile()
     try:
         yield
     finally:

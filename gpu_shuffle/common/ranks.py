@@ -93,6 +93,25 @@ def local_rank() -> int | None:
 
 def local_size() -> int:
     """The ranks that share this node. Where no launcher says, all of them are assumed to."""
+    return _stated_local_size() or _from_job()[1]
+
+
+def sharers(world_size: int | None) -> int:
+    """The processes of this node that may be taken to read the same data as a loader with that argument."""
+    if world_size == 1:
+        return 1
+    return (world_size or 1) if _from_job()[1] == 1 else local_size()
+
+
+def neighbours(rank: int, world_size: int) -> range:
+    """The ranks that a launcher has started on this node, if it numbers them in a row as the loader does."""
+    size, own = _stated_local_size(), local_rank()
+    if size is None or own is None or _from_job()[:2] != (rank, world_size) or (rank - own) % size:
+        return range(0)
+    return range(world_size)[rank - own :][:size]
+
+
+def _stated_local_size() -> int | None:
     world_size = _from_job()[1]
     for launcher in _launchers():
         # Slurm writes counts such as "4(x2),3".
@@ -100,7 +119,7 @@ def local_size() -> int:
         # An outer launcher of another size started the inner launchers, not the ranks.
         if count.isdecimal() and _variable(launcher.size) == world_size:
             return max(1, int(count))
-    return world_size
+    return None
 
 
 def _process_group() -> Any:

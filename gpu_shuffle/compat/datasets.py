@@ -45,7 +45,9 @@ class ShufflingDataset(AdvisedStream):
         sampling = trainer_sampling(num_epochs, num_trainers, batch_size, rank, drop_last, seed)
         chosen = Device.choose(device, needs_cudf=True)
         with self._advising():
-            runtime = dataset_runtime(filenames, _as_stored, chosen, engine, num_reducers, max_concurrent_epochs)
+            runtime = dataset_runtime(
+                filenames, _as_stored, chosen, engine, sampling, num_reducers, max_concurrent_epochs
+            )
         super().__init__(runtime, sampling, FrameAssembler(runtime.encoder))
         self.start()
 
@@ -69,13 +71,14 @@ def dataset_runtime(
     specs: Callable[[Scan], Mapping[Hashable, Spec]],
     device: Device,
     engine: Engine | None,
+    sampling: Sampling,
     num_reducers: int | None,
     max_concurrent_epochs: int,
 ) -> Runtime:
     num_reducers = checks.optional_integer("num_reducers", num_reducers, 1)
     concurrent = checks.integer("max_concurrent_epochs", max_concurrent_epochs, 1)
     scan = open_source(source, None, device.open_if_settled)
-    runtime = Runtime(scan, RowEncoder(specs(scan), scan), device, engine)
+    runtime = Runtime(scan, RowEncoder(specs(scan), scan), device, engine, sampling)
     runtime.set_reducers(num_reducers, None if concurrent == DEFAULT_CONCURRENT_EPOCHS else concurrent)
     return runtime
 

@@ -64,7 +64,7 @@ class TorchShufflingDataset(AdvisedStream, TorchStream):
 
         chosen = Device.choose(device)
         with self._advising():
-            runtime = dataset_runtime(filenames, specs, chosen, engine, num_reducers, max_concurrent_epochs)
+            runtime = dataset_runtime(filenames, specs, chosen, engine, sampling, num_reducers, max_concurrent_epochs)
         super().__init__(runtime, sampling, PairAssembler(runtime.encoder))
         self.start()
 

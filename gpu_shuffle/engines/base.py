@@ -1,6 +1,7 @@
 """What an engine is, and what it gives."""
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -39,6 +40,9 @@ class Usage(NamedTuple):
 class RunningEngine(ABC, Generic[T]):
     """An engine at work for one loader. Making one starts nothing, and it never refers to the loader."""
 
+    holds_rows_on: str | None = None
+    """The device in whose memory it keeps every row, if any."""
+
     def __init__(self, load: Load) -> None:
         self.load = load
         self.chunk_bytes = load.backend.chunk_bytes
@@ -53,8 +57,14 @@ class RunningEngine(ABC, Generic[T]):
         """Begin loading in the background, if that has not begun."""
         with self._lock:
             self._stop.check()
+            _started.add(self)
             self._loaded = self._loaded or self._worker.submit(self._load)
             return self._loaded
+
+    @property
+    def first_chunk_is_slow(self) -> bool:
+        """Whether gathering others beside a pass's first chunk would hold it up."""
+        return False
 
     def chunks_ahead(self, rank_plan: RankPlan) -> int:
         """How many chunks may be gathered beyond the one handed out."""
@@ -88,6 +98,7 @@ class RunningEngine(ABC, Generic[T]):
         for pool in self._pools:
             pool.close()
         self._loaded = None
+        _started.discard(self)
 
     @abstractmethod
     def _load(self) -> T: ...
@@ -95,6 +106,16 @@ class RunningEngine(ABC, Generic[T]):
     def _pool(self, name: str, threads: int = 1) -> Pool:
         self._pools.append(Pool(name, threads, self._stop))
         return self._pools[-1]
+
+
+_started: "weakref.WeakSet[RunningEngine[Any]]" = weakref.WeakSet()
+
+
+def held_bytes(device: str) -> tuple[int, int]:
+    """What this process's loaders that keep all their rows on `device` take there, and how much is yet to load."""
+    engines = [engine for engine in list(_started) if engine.holds_rows_on == device]
+    loading = sum(engine.load.packed_bytes for engine in engines if not engine.usage().held)
+    return loading + sum(engine.usage().held for engine in engines), loading
 
 
 class Engine(ABC):

@@ -1,23 +1,58 @@
 """The engine for `engine=None`."""
 
 from gpu_shuffle.common.checks import readable_bytes
-from gpu_shuffle.engines.base import Engine
+from gpu_shuffle.engines.base import Engine, held_bytes
 from gpu_shuffle.engines.buckets.engine import Buckets
-from gpu_shuffle.engines.resident import Resident, resident_bytes
+from gpu_shuffle.engines.resident import Resident
+from gpu_shuffle.engines.shared import Shared, is_read_from_disk, memory_store
 from gpu_shuffle.storage.loading import Load
 
 
 def choose_engine(load: Load) -> tuple[Engine, str]:
     """An engine, and the reason for it."""
+    on_cpu = load.backend.device == "cpu"
+    if on_cpu and load.is_shared:
+        fits, reason = _fits_in_ram(load)
+        if fits:
+            return Shared(), f"this machine may have {load.sharers} ranks, and {reason}"
+    else:
+        fits, reason = _fits_on_device(load)
+        if fits:
+            return Resident(), reason
+        if not on_cpu:
+            fits, in_ram = _fits_in_ram(load)
+            if fits:
+                return Shared(), f"{reason}, but {in_ram}"
+            reason = f"{reason}, and {in_ram}"
+    if load.cache_dir and load.key and is_read_from_disk(load):
+        return Shared(), f"{reason}, but rows so wide can be read from the cache one by one"
+    return Buckets(), reason
+
+
+def _fits_on_device(load: Load) -> tuple[bool, str]:
     device, (free, total) = load.backend.device, load.backend.memory()
-    others, still_loading = resident_bytes(device)
-    rows = f"the packed rows (about {readable_bytes(load.packed_bytes)})"
-    with_others = f"{rows} and other loaders' ({readable_bytes(others)})" if others else rows
+    others, still_loading = held_bytes(device)
     memory = "this rank's share of RAM" if device == "cpu" else f"the memory of {device}"
     if 3 * (load.packed_bytes + others) >= total:
-        return Buckets(), f"{with_others} would take over a third of {memory} ({readable_bytes(total)})"
+        return False, f"{_rows(load, others)} would take over a third of {memory} ({readable_bytes(total)})"
     # A GPU commits memory at once, so joining blocks that were not packed in place needs room for both.
     in_place = device == "cpu" or (load.encoder.guess_is_complete and not load.encoder.list_kinds)
     if load.packed_bytes * (1 if in_place else 2) + still_loading > free:
-        return Buckets(), f"{rows} do not fit in what is free of {memory} ({readable_bytes(free)})"
-    return Resident(), f"{with_others} take under a third of {memory} ({readable_bytes(total)})"
+        return False, f"{_rows(load)} do not fit in what is free of {memory} ({readable_bytes(free)})"
+    return True, f"{_rows(load, others)} take under a third of {memory} ({readable_bytes(total)})"
+
+
+def _fits_in_ram(load: Load) -> tuple[bool, str]:
+    (free, total), (others, still_loading) = load.table_memory(), held_bytes("cpu")
+    memory = "the machine's RAM" if load.is_shared else "this rank's share of RAM"
+    if 2 * (load.packed_bytes + others) >= total:
+        return False, f"{_rows(load, others)} would take over half of {memory} ({readable_bytes(total)})"
+    # A rank that comes late finds less free for the very reason that the table is there.
+    if load.packed_bytes + still_loading > free and not memory_store(load).is_held_elsewhere():
+        return False, f"{_rows(load)} do not fit in what is free of {memory} ({readable_bytes(free)})"
+    return True, f"{_rows(load, others)} take under half of {memory} ({readable_bytes(total)})"
+
+
+def _rows(load: Load, others: int = 0) -> str:
+    rows = f"the packed rows (about {readable_bytes(load.packed_bytes)})"
+    return f"{rows} and other loaders' ({readable_bytes(others)})" if others else rows

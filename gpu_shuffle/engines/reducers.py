@@ -14,10 +14,23 @@ from gpu_shuffle.rows import Array, Block
 
 def bucket_steps(rank_plan: RankPlan, max_rows: int, at_least: int | None = None) -> list[range]:
     """The rank plan's steps in about equal buckets of at most `max_rows`, or of one step if that is more."""
+    return even_cuts(rank_plan.steps, bucket_count(rank_plan, max_rows, at_least))
+
+
+def bucket_count(rank_plan: RankPlan, max_rows: int, at_least: int | None = None) -> int:
     largest_batch = max(rank_plan.sizes(range(max(0, rank_plan.schedule.even_steps - 1), rank_plan.steps)))
     count = -(-rank_plan.steps // max(1, max_rows // largest_batch))
-    count = min(rank_plan.steps, max(count, at_least or 1))
-    return [range(*ends) for ends in pairwise(rank_plan.steps * i // count for i in range(count + 1))]
+    return min(rank_plan.steps, max(count, at_least or 1))
+
+
+def even_cuts(size: int, count: int) -> list[range]:
+    return [range(*ends) for ends in pairwise(size * i // count for i in range(count + 1))]
+
+
+def rows_of(backend: Backend, rank_plan: RankPlan, steps: range) -> Array:
+    """The source rows of a bucket, in order."""
+    runs = [rank_plan.rows(backend, run) for run in rank_plan.cut(steps, rank_plan.plan.size)]
+    return runs[0] if len(runs) == 1 else backend.xp.concatenate(runs)
 
 
 def bucket_bounds(rank_plan: RankPlan, buckets: Sequence[range]) -> NDArray[np.int64]:

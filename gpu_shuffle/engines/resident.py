@@ -1,48 +1,37 @@
 """The engine that keeps every packed row on the device."""
 
-import weakref
 from collections.abc import Generator
-from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-import numpy as np
-
-from gpu_shuffle.backends.blocks import concatenate
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.common.threads import result_if_ready
 from gpu_shuffle.engines.base import Bucket, Engine, RunningEngine, Upcoming, Usage
+from gpu_shuffle.engines.shared import RunningMapped, memory_store
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Array, Block
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Load
-
-_running: "weakref.WeakSet[_RunningResident]" = weakref.WeakSet()
+from gpu_shuffle.storage.stores import Store
 
 
 @dataclass(frozen=True)
 class Resident(Engine):
     """Keeps all the packed rows in the device's memory; each rank holds a copy."""
 
-    def open(self, load: Load) -> RunningEngine[Block]:
-        return _RunningResident(load)
-
-
-def resident_bytes(device: str) -> tuple[int, int]:
-    """What this process's resident loaders take on `device` when loaded, and how much is yet to load."""
-    engines = [engine for engine in list(_running) if engine.load.backend.device == device]
-    loading = sum(engine.load.packed_bytes for engine in engines if not engine.usage().held)
-    return loading + sum(engine.usage().held for engine in engines), loading
+    def open(self, load: Load) -> RunningEngine[Any]:
+        cache = Cache.of(load)
+        if cache and load.backend.device == "cpu":
+            return RunningMapped(load, cache)
+        return _RunningResident(load, cache)
 
 
 class _RunningResident(RunningEngine[Block]):
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, cache: Cache | None) -> None:
         super().__init__(load)
-        self._cache = Cache.of(load)
-
-    def start(self) -> Future[Block]:
-        _running.add(self)
-        return super().start()
+        self._cache, self.holds_rows_on = cache, load.backend.device
 
     def buckets(self, rank_plan: RankPlan, upcoming: Upcoming) -> Generator[Bucket, None, None]:
         yield Bucket(range(rank_plan.steps), self.start().result(), partial(rank_plan.row_numbers, self.load.backend))
@@ -61,23 +50,21 @@ class _RunningResident(RunningEngine[Block]):
         table = result_if_ready(self._loaded)
         return Usage(held=table.nbytes if table else 0)
 
-    def close(self) -> None:
-        super().close()
-        _running.discard(self)
-
     def _load(self) -> Block:
-        backend, encoder, room = self.load.backend, self.load.encoder, None
         try:
-            if self._cache:
-                return self._cache.block(self._stop)
-            if encoder.guess_is_complete:
-                with backend.background():
-                    room = backend.empty((self.load.scan.num_rows, encoder.guess.words), np.uint64)
-            blocks = list(self.load.blocks(self._stop, room=room))
-            if any(block.layout != encoder.guess for block in blocks):
-                room = None
-            with backend.background():
-                return concatenate(backend, blocks, room)
+            if (store := self._cache or self._shared_store()) is None:
+                return self.load.joined(self._stop)
+            with closing(store):
+                store.open(self._stop)
+                return store.read(lambda table: table.uploaded(self.load.backend, self._stop))
         finally:
-            backend.trim()
+            self.load.trim()
             self._worker.close()
+
+    def _shared_store(self) -> Store | None:
+        """A machine's GPUs each decode a share of the rows, and pass them on through host memory."""
+        load = self.load
+        if load.backend.device == "cpu" or not load.is_shared:
+            return None
+        store = memory_store(load)
+        return store if 2 * load.packed_bytes < load.table_memory().free or store.is_held_elsewhere() else None

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice, repeat
 from typing import Self, TypeAlias
 
 from gpu_shuffle.common import checks
@@ -49,30 +50,43 @@ class ReducingEngine(Engine):
 @dataclass(frozen=True, eq=False)
 class MappedEpoch:
     rank_plan: RankPlan
-    reducers: Sequence[Callable[[Stop], Bucket]]
+    reducers: Callable[[Stop], Iterator[Callable[[], Bucket]]]
+    """For one run through the epoch. None is called after the one that gives the last step has been waited for."""
 
-    def reduce(self, index: int, stop: Stop) -> Bucket:
-        stop.check()
-        return self.reducers[index](stop)
+    @classmethod
+    def in_turn(cls, rank_plan: RankPlan, buckets: Callable[[Stop], Iterator[Bucket]]) -> "MappedEpoch":
+        """For a scheduler that keeps only one bucket ahead."""
+        return cls(rank_plan, lambda stop: repeat(buckets(stop).__next__))
 
 
 class _Reducing:
     """One run through an epoch's buckets."""
 
     def __init__(self, mapped: MappedEpoch, stop: Stop) -> None:
-        self._mapped, self._stop, self._begun = mapped, Stop(stop), 0
+        self._steps, self._stop = mapped.rank_plan.steps, Stop(stop)
+        self._reducers = mapped.reducers(self._stop)
         self.coming: deque[Future[Bucket]] = deque()
 
     def fill(self, pool: Pool, count: int) -> int:
         """Have `count` buckets coming, and return by how many the epoch falls short."""
-        while len(self.coming) < count and self._begun < len(self._mapped.reducers):
-            self.coming.append(pool.submit(self._mapped.reduce, self._begun, self._stop))
-            self._begun += 1
+        for reducer in islice(self._reducers, max(0, count - len(self.coming))):
+            self.coming.append(pool.submit(_reduce, reducer, self._stop))
         return max(0, count - len(self.coming))
+
+    def take(self) -> Bucket:
+        bucket = self.coming.popleft().result()
+        if bucket.steps.stop == self._steps:
+            self._reducers = iter(())
+        return bucket
 
     def cancel(self) -> None:
         self._stop.set()
         self.coming.clear()
+
+
+def _reduce(reducer: Callable[[], Bucket], stop: Stop) -> Bucket:
+    stop.check()
+    return reducer()
 
 
 @dataclass
@@ -93,9 +107,9 @@ class _InFlight:
 class Scheduler(RunningEngine[T]):
     """One thread loads, and then maps the wanted epochs in turn. `ahead` more reduce the next buckets."""
 
-    def __init__(self, load: Load, settings: ReducingEngine, ahead: int) -> None:
+    def __init__(self, load: Load, ahead: int, concurrent_epochs: int = DEFAULT_CONCURRENT_EPOCHS) -> None:
         super().__init__(load)
-        self._settings, self._ahead = settings, ahead
+        self._ahead, self._concurrent_epochs = ahead, concurrent_epochs
         self._reducers, self._planner = self._pool("reduce", ahead), self._pool("plan")
         self._epochs: dict[_EpochKey, _InFlight] = {}
         self._requests = 0
@@ -108,7 +122,7 @@ class Scheduler(RunningEngine[T]):
             self._planner.submit(self._prepare, self._requests, rank_plan, upcoming)
 
     def buckets(self, rank_plan: RankPlan, upcoming: Upcoming) -> Generator[Bucket, None, None]:
-        self._check(rank_plan)
+        self._expect(rank_plan)
         mapped = None
         while mapped is None or mapped.rank_plan.key != rank_plan.key:
             with self._lock:
@@ -120,7 +134,7 @@ class Scheduler(RunningEngine[T]):
         try:
             reducing.fill(self._reducers, self._ahead)
             while reducing.coming:
-                bucket = reducing.coming.popleft().result()
+                bucket = reducing.take()
                 self._reduce_early(request, later, reducing.fill(self._reducers, self._ahead))
                 yield bucket
                 del bucket
@@ -136,12 +150,12 @@ class Scheduler(RunningEngine[T]):
     @abstractmethod
     def _map(self, loaded: T, rank_plan: RankPlan, stop: Stop) -> MappedEpoch: ...
 
-    def _check(self, rank_plan: RankPlan) -> None:
-        """Refuse, without waiting for the load, a plan that cannot be served."""
+    def _expect(self, rank_plan: RankPlan) -> None:
+        """This plan will be asked for. Without waiting for the load, refuse one that cannot be served."""
 
     def _prepare(self, request: int, plan: Callable[[], RankPlan], upcoming: Upcoming) -> None:
         if request == self._requests:
-            self._check(rank_plan := plan())
+            self._expect(rank_plan := plan())
             with self._lock:
                 if request == self._requests:
                     self._reduce_early(request, self._keep_in_flight(rank_plan, upcoming), self._ahead)
@@ -150,7 +164,7 @@ class Scheduler(RunningEngine[T]):
         """Map `rank_plan` and the epochs after it, and cancel all else."""
         loaded, (epoch, origin, batching, rank, _) = self.start(), rank_plan.key
         plans: dict[_EpochKey, Callable[[], RankPlan | None]] = {(epoch, origin, batching, rank): lambda: rank_plan}
-        for later in range(epoch + 1, epoch + self._settings.max_concurrent_epochs):
+        for later in range(epoch + 1, epoch + self._concurrent_epochs):
             plans[later, 0, batching, rank] = partial(upcoming, later)
         first, *rest = plans
         if first in self._epochs and self._epochs[first].serves(rank_plan):

@@ -69,6 +69,8 @@ def chunks_of_batches(
     threads, ahead = backend.gather_threads, engine.chunks_ahead(rank_plan)
     with ExitStack() as stack:
         items = stack.enter_context(closing(work()))
+        if engine.first_chunk_is_slow:
+            yield from gather(next(items))
         if engine.gatherers:  # The engine's own work takes up the cores just now.
             gathered = engine.gatherers.map(gather, items, ahead=ahead, first_here=True)
         else:

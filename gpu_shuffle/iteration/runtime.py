@@ -18,6 +18,7 @@ from gpu_shuffle.common import checks, ranks
 from gpu_shuffle.engines.base import Engine, RunningEngine, Usage
 from gpu_shuffle.engines.buckets.engine import Buckets
 from gpu_shuffle.engines.choice import choose_engine
+from gpu_shuffle.iteration.planner import Sampling
 from gpu_shuffle.rows import Array, Vector
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Projection
 from gpu_shuffle.sources.scan import Scan
@@ -33,14 +34,20 @@ class Runtime:
     """It is also the `Rows` that an order learns from."""
 
     def __init__(
-        self, scan: Scan, encoder: RowEncoder, device: Device, engine: Engine | None, cache_dir: Path | None = None
+        self,
+        scan: Scan,
+        encoder: RowEncoder,
+        device: Device,
+        engine: Engine | None,
+        sampling: Sampling,
+        cache_dir: Path | None = None,
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
-            raise TypeError(f"engine must be None, Resident(), Buckets(...) or Cluster(...), got {engine!r}.")
+            raise TypeError(f"engine must be None, Resident(), Shared(), Buckets(...) or Cluster(...), got {engine!r}.")
         if engine is not None:
             engine.check(cache_dir)
         self.scan, self.encoder, self.device = scan, encoder, device
-        self._engine, self._cache_dir = engine, cache_dir
+        self._engine, self._sampling, self._cache_dir = engine, sampling, cache_dir
         self._reducers: tuple[int | None, int | None] = (None, None)
         self._running: RunningEngine[Any] | None = None
         self._early_backend: Backend | None = None
@@ -53,7 +60,7 @@ class Runtime:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.scan, self.encoder, self.device, self._engine, self._cache_dir
+        arguments = self.scan, self.encoder, self.device, self._engine, self._sampling, self._cache_dir
         return Runtime, arguments, {"_reducers": self._reducers, "_closed": self._closed}
 
     @property
@@ -145,17 +152,17 @@ class Runtime:
 
     def _drop(self, running: RunningEngine[Any]) -> None:
         running.close()  # Not under the lock, which the threads that it waits for may want.
-        running.load.backend.trim()
+        running.load.trim()
         with self._lock:
             if self._running is running:
                 self._running = None
                 self._spilled_earlier += running.usage().spilled
 
     def _open(self) -> tuple[RunningEngine[Any], str]:
-        first_rank = True
+        first_rank, sharers = True, ranks.sharers(self._sampling.world_size)
         with contextlib.suppress(ranks.UnknownRanksError):  # Loading needs no rank.
             first_rank = ranks.find(None, None).rank == 0
-        load = Load(self.scan, self.encoder, self._open_device(), self._cache_dir, first_rank)
+        load = Load(self.scan, self.encoder, self._open_device(), self._cache_dir, first_rank, sharers)
         engine, reason = (self._engine, "it was asked for") if self._engine else choose_engine(load)
         return engine.with_reducers(*self._reducers).open(load), f"{type(engine).__name__}, because {reason}."
 

@@ -1,11 +1,13 @@
 """An epoch as a function from position to source row."""
 
+import pickle
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.blocks import as_array
@@ -39,6 +41,14 @@ class Plan(ABC):
     def schedule(self, batching: Batching, origin: int = 0) -> Schedule:
         """The steps from position `origin` on."""
         return even_schedule(self.size, batching, origin)
+
+    def identity(self) -> str:
+        """A hash of all that it holds, so that plans of other loaders and processes can be told to be the same."""
+        state, arrays = xxhash.xxh3_128(), list[pickle.PickleBuffer]()
+        state.update(pickle.dumps(self, 5, buffer_callback=arrays.append))
+        for array in arrays:
+            state.update(array.raw())
+        return state.hexdigest()
 
     @property
     def nbytes(self) -> int:

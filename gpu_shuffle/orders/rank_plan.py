@@ -1,7 +1,7 @@
 """One rank's share of an epoch's plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,14 @@ class RankPlan:
     @property
     def steps(self) -> int:
         return self.schedule.steps
+
+    @property
+    def tail_places(self) -> Array:
+        """`place` for each step of the schedule's tail."""
+        return self.place(self.schedule.even_steps) + self._tail_places[:-1]
+
+    def of_rank(self, rank: int) -> "RankPlan":
+        return self if rank == self.rank else replace(self, rank=rank)
 
     def place(self, step: int) -> int:
         """The rows that this rank receives before `step`."""
@@ -66,26 +74,6 @@ class RankPlan:
         """`rows`, with no array if none is needed."""
         return self.plan.rows_of(backend, self._positions(backend, steps))
 
-    def places_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
-        """Pairs (row - first, place) for those of the rows from `first` to `stop` that this rank receives."""
-        xp, schedule = backend.xp, self.schedule
-        batch_size, world_size, _ = schedule.batching
-        rows, positions = self.plan.positions_of(backend, first, stop)
-        places = positions - schedule.origin if schedule.origin else positions
-        if world_size == 1:
-            if schedule.origin == 0 and schedule.tail[-1] == self.plan.size:
-                return rows, places
-            ours = (places >= 0) & (positions < int(schedule.tail[-1]))
-        else:
-            step = places // (world_size * batch_size)
-            in_batch = places - step * (world_size * batch_size) - self.rank * batch_size
-            ours = (step >= 0) & (in_batch >= 0) & (in_batch < batch_size)
-            places = step * batch_size + in_batch
-            late = xp.flatnonzero(positions >= int(schedule.tail[0]))
-            ours[late], places[late] = self._tail_places_of(backend, positions[late])
-        kept = xp.flatnonzero(ours)
-        return rows[kept], places[kept]
-
     def _positions(self, backend: Backend, steps: range) -> RowNumbers:
         batch_size, world_size, _ = self.schedule.batching
         if steps.stop <= self.schedule.even_steps:
@@ -97,16 +85,6 @@ class RankPlan:
         offsets = offsets_of(sizes)
         total, (shifts, bounds) = int(offsets[-1]), backend.upload_all([starts - offsets[:-1], offsets])
         return backend.repeat(shifts, bounds, total) + backend.runs(0, total, 0, 1)
-
-    def _tail_places_of(self, backend: Backend, positions: Array) -> tuple[Array, Array]:
-        """Whether each of these positions is ours, and its place if so."""
-        # An empty batch before the first one gives every position a batch to compare with.
-        starts, sizes, places = backend.upload_all(
-            [np.concatenate([[0], array]) for array in (self._tail_starts, self._tail_sizes, self._tail_places)]
-        )
-        batch = backend.xp.searchsorted(starts, positions, side="right") - 1
-        in_batch = positions - starts[batch]
-        return in_batch < sizes[batch], self.place(self.schedule.even_steps) + places[batch] + in_batch
 
     def _in_tail(self, steps: range) -> slice:
         even_steps = self.schedule.even_steps

@@ -181,6 +181,10 @@ def layout_of(slots: tuple[Slot, ...], ranges: tuple[Range, ...]) -> Layout:
     return Layout(slots, ranges)
 
 
+def layout_from_json(slots: tuple[Slot, ...], ranges: Iterable[Sequence[int] | None]) -> Layout:
+    return layout_of(slots, tuple((span[0], span[1]) if span else None for span in ranges))
+
+
 def common_layout(layouts: Iterable[Layout]) -> Layout:
     """The narrowest layout that holds the rows of all of `layouts`."""
     distinct = list(dict.fromkeys(layouts))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -69,6 +70,14 @@ class Projection(NamedTuple):
             raise ValueError(f"Column {self.column!r} of {where} {error}.") from error.__cause__
 
 
+class PageLimit(NamedTuple):
+    """On what a decoder on the host holds beside the pieces."""
+
+    nbytes: int
+    folder: Path
+    """Where columns that are decoded early wait for the others."""
+
+
 @dataclass(frozen=True)
 class DecodeRequest:
     backend: Backend
@@ -78,6 +87,7 @@ class DecodeRequest:
     """For each piece that Arrow decodes."""
     max_bytes: int = 2**63
     """For what the device decodes at once."""
+    page_limit: PageLimit | None = None
     checked: set[tuple[str, ...]] = field(default_factory=set)
     """The columns whose decoding on the device has been compared with Arrow's."""
 

@@ -26,8 +26,8 @@ def open_source(source: Any, cache_dir: Path | None = None, gpu: Callable[[], Ba
 
 
 def open_unless_costly(source: Any) -> Scan | Source:
-    """A source that reads all its rows to open is left for whoever has a `cache_dir`."""
-    return _with_source(source, lambda found: found if found.reads_rows_to_open else _with_rows(found.open()))
+    found = _with_source(source, lambda found: found.open_unless_costly())
+    return _with_rows(found) if isinstance(found, Scan) else found
 
 
 def _with_rows(scan: Scan) -> Scan:

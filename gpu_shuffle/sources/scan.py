@@ -97,8 +97,10 @@ class Scan:
         for fragment in self.fragments:
             yield from (piece[name] for piece in fragment.read(types, max_bytes))
 
-    def decodables(self, request: DecodeRequest) -> Iterator[Decodable]:
-        for _, (first, *others) in groupby(self.fragments, type):
+    def decodables(self, request: DecodeRequest, part: range | None = None) -> Iterator[Decodable]:
+        """Of all the fragments, or of a `part` of them."""
+        fragments = self.fragments if part is None else self.fragments[part.start : part.stop]
+        for _, (first, *others) in groupby(fragments, type):
             yield from first.joined([first, *others], request)
 
     def pieces(self, request: DecodeRequest) -> Iterator[Piece]:
@@ -169,6 +171,10 @@ class Source(ABC):
     @abstractmethod
     def open(self, cache_dir: Path | None = None) -> Scan:
         """`cache_dir` is where a source may keep what is costly to work out again."""
+
+    def open_unless_costly(self) -> "Scan | Source":
+        """What needs rows to be read is left for whoever has a `cache_dir`."""
+        return self if self.reads_rows_to_open else self.open()
 
     def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
         """`open`, for a source that may choose its rows on the GPU that `gpu` gives."""

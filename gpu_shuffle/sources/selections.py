@@ -1,5 +1,6 @@
 """Which of a fragment's stored rows a filter or a split keeps."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.rows import Array
 
 
@@ -26,11 +28,15 @@ class Selection:
 
     @cached_property
     def bits(self) -> NDArray[np.uint8]:
-        """On the host, the highest bit first. Cache keys are hashes of these."""
+        """On the host, the highest bit first. Cache keys are made of their `digest`."""
         assert self._backend is not None
         with self._backend.background():
             packed = self._backend.download(self._on_device)
         return np.packbits(np.unpackbits(packed, count=self.size, bitorder="little"))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_bytes(self.bits)
 
     def mask(self, first: int, count: int, backend: Backend | None = None) -> Array:
         """Bools for a run of the rows: on the host or, inside its `background()`, on the back end's device."""
@@ -38,3 +44,14 @@ class Selection:
             return backend.unpack_mask(self._on_device, first, count)
         mask = np.unpackbits(self.bits[first // 8 : -(-(first + count) // 8)])[first % 8 :][:count].view(np.bool_)
         return backend.upload(mask) if backend else mask
+
+
+class DeferredSelection(Selection):
+    """One that an earlier run counted. Its bits are worked out again only if its rows are read."""
+
+    def __init__(self, size: int, count: int, digest: str, find_bits: Callable[[], NDArray[np.uint8]]) -> None:
+        self.size, self.count, self.digest, self._backend, self._find_bits = size, count, digest, None, find_bits
+
+    @cached_property
+    def bits(self) -> NDArray[np.uint8]:
+        return self._find_bits()

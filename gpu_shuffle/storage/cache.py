@@ -1,111 +1,162 @@
-"""Packed rows in `cache_dir`: a folder with a file for each buffer, and a manifest."""
+"""Packed rows in `cache_dir`: a folder with a file for each extent, and a manifest."""
 
 import json
-import mmap
-import sys
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from gpu_shuffle.common import caching, callers, dtypes
+from gpu_shuffle.common import caching, callers
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.folders import writing_to
-from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.rows import Array, Block, DeferredWarning
-from gpu_shuffle.rows.layout import layout_of
-from gpu_shuffle.storage.buffers import AppendBuffer, FileBuffer
-from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.tables import ListBuffers, StoredTable, store_table
+from gpu_shuffle.common.threads import NEVER, Stop
+from gpu_shuffle.rows import DeferredWarning
+from gpu_shuffle.rows.layout import layout_from_json
+from gpu_shuffle.storage import building
+from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
+from gpu_shuffle.storage.page_sums import DamagedError, PageSums
+from gpu_shuffle.storage.raw_files import Extent, Folder, RawFile
+from gpu_shuffle.storage.sharing.board import Board
+from gpu_shuffle.storage.sharing.workspace import Room, Workspace
+from gpu_shuffle.storage.stores import Store, T
+from gpu_shuffle.storage.tables import ListExtents, StoredTable
 
 VERSION = 1
 _MANIFEST = "manifest.json"
-_UPLOAD_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class Cache:
-    load: Load
-    entry: Path
+class Cache(Store):
+    """Whoever holds an entry's lock owns its draft. The machine's processes that wait for the lock help to fill it."""
+
+    def __init__(self, load: Load, cache_dir: Path, key: str) -> None:
+        self._load, self._folder = load, Folder(cache_dir, "cache_dir")
+        self._entry, self._sums = (cache_dir / f"{kind}-v{VERSION}-{key}" for kind in ("rows", "pages"))
+        self._stop, self._limit, self._mending = NEVER, NO_LIMIT, threading.Lock()
 
     @classmethod
     def of(cls, load: Load) -> "Cache | None":
         """None if there is no `cache_dir`, or nothing to tell these rows from others by."""
         if load.cache_dir is None:
             return None
-        encoder = load.encoder.fingerprint()
-        if load.scan.identity is None or encoder is None:
-            cause = f"{load.scan.description} has" if load.scan.identity is None else "a tokenizer has"
+        if load.key is None:
             callers.warn(
-                f"cache_dir is not used, because {cause} nothing that would show it to have changed. Only "
-                "files, and tokenizers that can be identified, are cached."
+                f"cache_dir is not used, because {load.why_no_key}. Only files, and tokenizers that can be "
+                "identified, are cached."
             )
             return None
-        return cls(load, load.cache_dir / f"rows-v{VERSION}-{digest(load.scan.identity, encoder)}")
+        return cls(load, load.cache_dir, load.key)
 
     def explain(self) -> str:
-        found = "are read from" if (self.entry / _MANIFEST).exists() else "will be written to"
-        return f"The packed rows {found} the cache at {self.entry}."
+        found = "are read from" if (self._entry / _MANIFEST).exists() else "will be written to"
+        return f"The packed rows {found} the cache at {self._entry}."
 
-    def stored(self, stop: Stop, limit: int = sys.maxsize) -> StoredTable:
-        return caching.keep(self.entry, partial(self._read, stop), partial(self._write, stop, limit), stop)
+    def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
+        self._stop, self._limit = stop, limit
+        self._keep(lazily=True)
 
-    def block(self, stop: Stop) -> Block:
-        """Every row on the device. On the CPU the files are mapped, so that ranks share one copy."""
-        table = self.stored(stop)
-        arrays = [self._array(table.words, np.uint64, (table.num_rows, table.layout.words), stop)]
-        for kind, offsets, values in table.lists:
-            arrays.append(self._array(values, dtypes.carrier(kind.dtype), (-1, *kind.shape), stop))
-            arrays.append(self._array(offsets, np.int64, (-1,), stop))
-        return Block.from_arrays(table.layout, arrays, table.warnings)
+    def read(self, action: Callable[[StoredTable], T]) -> T:
+        table = self.table
+        with suppress(DamagedError):
+            return action(table)
+        with self._mending:
+            if self.table is table:
+                self._keep(lazily=False)
+        return action(self.table)
 
-    def _array(self, buffer: AppendBuffer, dtype: DTypeLike, shape: tuple[int, ...], stop: Stop) -> Array:
-        backend, data = self.load.backend, np.empty(0, np.uint8)
-        if buffer.size and isinstance(buffer, FileBuffer):
-            data = np.frombuffer(mmap.mmap(buffer.file.descriptor, buffer.size, access=mmap.ACCESS_READ), np.uint8)
-        if backend.device == "cpu":
-            return data.view(dtype).reshape(shape)
-        with backend.background():
-            copy = backend.empty(len(data), np.uint8)
-        for first in range(0, len(data), _UPLOAD_BYTES):
-            stop.check()
-            with backend.background():
-                copy[first : first + _UPLOAD_BYTES] = backend.upload(data[first : first + _UPLOAD_BYTES])
-        return copy.view(dtype).reshape(shape)
+    def _keep(self, *, lazily: bool) -> None:
+        self.table = caching.keep(self._entry, partial(self._read, lazily), self._write, self._stop, self._help)
 
-    def _read(self, stop: Stop) -> StoredTable:
-        manifest, encoder = json.loads((self.entry / _MANIFEST).read_bytes()), self.load.encoder
-        caching.expect("its manifest's checksum", manifest.pop("checksum"), digest(self.entry.name, manifest))
-        buffers = [FileBuffer(self.entry / Path(name).name) for name, _ in manifest["files"]]
-        for buffer, (name, checksum) in zip(buffers, manifest["files"], strict=True):
-            caching.expect(f"the checksum of {name}", caching.checksum(buffer.path, stop), checksum)
+    def _read(self, lazily: bool) -> StoredTable:
+        manifest, encoder = json.loads((self._entry / _MANIFEST).read_bytes()), self._load.encoder
+        caching.expect("its manifest's checksum", manifest.pop("checksum"), digest(self._entry.name, manifest))
+        paths, expected = (
+            [self._entry / Path(name).name for name, _ in manifest["files"]],
+            [c for _, c in manifest["files"]],
+        )
+        files = [RawFile(os.open(path, os.O_RDONLY), self._folder) for path in paths]
+        sums = PageSums(self._sums, [Extent(file, 0, os.fstat(file.descriptor).st_size) for file in files])
+        extents: Sequence[Extent] | None = sums.checked(expected) if lazily else None
+        if extents is None:
+            try:
+                found = sums.write(self._stop)
+            except OSError:  # The cache may be read-only, or full.
+                found = [caching.checksum(path, self._stop) for path in paths]
+            for path, one, other in zip(paths, found, expected, strict=True):
+                caching.expect(f"the checksum of {path.name}", one, other)
+            extents = sums.files
         return StoredTable(
-            layout_of(encoder.guess.slots, tuple(span and (span[0], span[1]) for span in manifest["ranges"])),
+            layout_from_json(encoder.guess.slots, manifest["ranges"]),
             manifest["rows"],
-            buffers[0],
-            list(map(ListBuffers, encoder.list_kinds, buffers[1::2], buffers[2::2])),
+            extents[0],
+            list(map(ListExtents, encoder.list_kinds, extents[2::2], extents[1::2])),
             frozenset(DeferredWarning(*warning) for warning in manifest["notes"]),
         )
 
-    def _write(self, stop: Stop, limit: int, draft: Path) -> StoredTable:
-        def new_buffer(name: str, _: int) -> FileBuffer:
-            with writing_to(draft.parent, "cache_dir"):
-                draft.mkdir(exist_ok=True)
-                return FileBuffer(draft / name, create=True)
-
-        table = store_table(self.load, stop, limit, new_buffer)
-        buffers = [table.words, *(buffer for _, *pair in table.lists for buffer in pair)]
+    def _write(self, draft: Path) -> StoredTable:
+        load, stop = self._load, self._stop
+        with writing_to(*self._folder):
+            draft.mkdir()
+            files = self._open_draft(draft, os.O_CREAT | os.O_EXCL)
+        with closing(
+            Workspace.join(_draft_key(self._load, files), Room(0, self._folder), building.terms_of(load), stop)
+        ) as space:
+            while not space.board.claim(building.SPARE_TASK):
+                stop.check()
+            table = building.TableBuilder(load, space, stop, self._limit, files).build()
+        extents = [table.words, *(extent for part in table.lists for extent in (part.offsets, part.values))]
+        names = [name for extent in extents for name, file in files.items() if file is extent.file]
         manifest = {
             "version": VERSION,
             "rows": table.num_rows,
             "ranges": table.layout.ranges,
             "notes": sorted(table.warnings),
-            "files": [
-                (one.path.name, caching.checksum(one.path, stop)) for one in buffers if isinstance(one, FileBuffer)
-            ],
+            "files": list(zip(names, PageSums(self._sums, extents).write(stop), strict=True)),
         }
-        with writing_to(draft.parent, "cache_dir"):
-            (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": digest(self.entry.name, manifest)}))
+        with writing_to(*self._folder):
+            for name in files.keys() - names:
+                files[name].close()
+                (draft / name).unlink()
+            (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": digest(self._entry.name, manifest)}))
         return table
+
+    def _help(self, draft: Path) -> None:
+        with ExitStack() as stack, suppress(_AbandonedError):
+            try:
+                files = self._open_draft(draft)
+            except OSError:  # It is not yet begun, or finished, or another user's.
+                return
+            for file in files.values():
+                stack.callback(file.close)
+            if space := Workspace.find(_draft_key(self._load, files), Room(0, self._folder)):
+                stack.callback(space.close)
+                building.TableBuilder(
+                    self._load, space, _WhileOwned(self._stop, space.board), self._limit, files
+                ).build()
+
+    def _open_draft(self, draft: Path, flags: int = 0) -> dict[str, RawFile]:
+        names = building.extent_names(len(self._load.encoder.list_kinds))
+        return {name: RawFile(os.open(draft / name, os.O_RDWR | flags, 0o666), self._folder) for name in names}
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+class _WhileOwned(Stop):
+    """Help ends when the draft's owner has finished with it, or died."""
+
+    def __init__(self, parent: Stop, board: Board) -> None:
+        super().__init__(parent)
+        self._board = board
+
+    def check(self) -> None:
+        super().check()
+        if not self._board.claimed_elsewhere(building.SPARE_TASK):
+            raise _AbandonedError
+
+
+def _draft_key(load: Load, files: Mapping[str, RawFile]) -> str:
+    """No later draft can have these inodes, since whoever holds the key holds them open."""
+    return digest("draft", building.key_of(load), [file.inode for file in files.values()])

@@ -1,125 +1,176 @@
-"""All the packed rows in source order, in buffers."""
+"""All the packed rows in source order, in extents of files, and the ways to read them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.blocks import write_words
+from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.base import ListKind
 from gpu_shuffle.common import dtypes
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.rows import Block, DeferredWarning, Layout
-from gpu_shuffle.rows.layout import common_layout
-from gpu_shuffle.storage.buffers import AppendBuffer, as_bytes
-from gpu_shuffle.storage.loading import Load
+from gpu_shuffle.rows import Array, Block, DeferredWarning, Layout, offsets_of
+from gpu_shuffle.storage.raw_files import Bytes, Extent, as_bytes
+
+_UPLOAD_BYTES = 64 << 20
+_VERIFIED_BYTES = 4 << 20
 
 
-class ListBuffers(NamedTuple):
-    kind: ListKind
-    offsets: AppendBuffer
-    values: AppendBuffer
+def item_bytes(kind: ListKind) -> int:
+    return dtypes.carrier(kind.dtype).itemsize * math.prod(kind.shape)
 
-    @property
-    def item_bytes(self) -> int:
-        return dtypes.carrier(self.kind.dtype).itemsize * math.prod(self.kind.shape)
+
+def as_items(data: Array, kind: ListKind, count: int) -> Array:
+    return data.view(dtypes.carrier(kind.dtype)).reshape(count, *kind.shape)
 
 
 def read_array(
-    backend: Backend, buffer: AppendBuffer, dtype: DTypeLike, shape: Sequence[int], first: int = 0
+    backend: Backend, extent: Extent, dtype: DTypeLike, shape: Sequence[int], first: int = 0
 ) -> NDArray[Any]:
-    """A host array of `shape`, from row `first` of the buffer on."""
+    """A host array of `shape`, from row `first` of the extent on."""
     row_bytes = np.dtype(dtype).itemsize * math.prod(shape[1:])
     data = backend.host_empty(shape[0] * row_bytes)
-    buffer.read_into(data, first * row_bytes)
+    extent.read_into(data, first * row_bytes)
     return data.view(dtype).reshape(shape)
 
 
-@dataclass(frozen=True)
+class ListExtents(NamedTuple):
+    kind: ListKind
+    values: Extent
+    offsets: Extent
+
+
+@dataclass(frozen=True, eq=False)
 class StoredTable:
     layout: Layout
     num_rows: int
-    words: AppendBuffer
-    lists: Sequence[ListBuffers]
+    words: Extent
+    lists: Sequence[ListExtents]
     warnings: frozenset[DeferredWarning]
 
     @property
+    def extents(self) -> list[Extent]:
+        """In the order of `Block.arrays`."""
+        return [self.words, *(extent for _, *pair in self.lists for extent in pair)]
+
+    @property
     def nbytes(self) -> int:
-        return self.words.size + sum(part.offsets.size + part.values.size for part in self.lists)
+        return sum(extent.size for extent in self.extents)
+
+    @property
+    def row_bytes(self) -> float:
+        return self.nbytes / self.num_rows
+
+    @property
+    def verified(self) -> bool:
+        return all(extent.verified for extent in self.extents)
+
+    @cached_property
+    def mapped(self) -> Block:
+        """Every row, where it lies. Use only those that have been verified."""
+        return self._block_of([extent.map() for extent in self.extents])
+
+    def verify(self, stop: Stop) -> None:
+        for extent in self.extents:
+            for first in range(0, 0 if extent.verified else extent.size, _VERIFIED_BYTES):
+                stop.check()
+                extent.verify(np.array([first]), np.array([min(_VERIFIED_BYTES, extent.size - first)]))
+
+    def uploaded(self, backend: Backend, stop: Stop) -> Block:
+        return self._block_of([_uploaded(backend, extent, stop) for extent in self.extents])
 
     def lengths(self, index: int) -> NDArray[np.int64]:
         offsets = np.empty(self.num_rows + 1, np.int64)  # Not from the back end, whose pools would keep it.
         self.lists[index].offsets.read_into(as_bytes(offsets))
         return np.diff(offsets)
 
-    def blocks(self, backend: Backend, max_rows: int, max_list_bytes: int) -> Iterator[Block]:
-        """Every row, on the device, in blocks of at least one row. Call `next` inside `background()`."""
-        first = 0
-        while first < self.num_rows:
-            rows = min(max_rows, self.num_rows - first)
-            offsets = [read_array(backend, part.offsets, np.int64, [rows + 1], first) for part in self.lists]
+    def blocks(self, host: Backend, rows: range, max_rows: int, max_list_bytes: int) -> Iterator[Block]:
+        """These rows on the host, in blocks of at least one."""
+        while rows:
+            count = min(max_rows, len(rows))
+            offsets = [read_array(host, part.offsets, np.int64, [count + 1], rows.start) for part in self.lists]
             if self.lists:
-                sizes = sum((ends - ends[0]) * part.item_bytes for part, ends in zip(self.lists, offsets, strict=True))
-                rows = max(1, int(np.searchsorted(sizes, max_list_bytes, side="right")) - 1)
-            yield self._block(backend, first, rows, offsets)
-            first += rows
+                pairs = zip(self.lists, offsets, strict=True)
+                sizes = sum((ends - ends[0]) * item_bytes(part.kind) for part, ends in pairs)
+                count = max(1, int(np.searchsorted(sizes, max_list_bytes, side="right")) - 1)
+            yield self._read_block(host, rows[:count], offsets)
+            rows = rows[count:]
 
-    def _block(self, backend: Backend, first: int, rows: int, offsets: Sequence[NDArray[np.int64]]) -> Block:
-        arrays = [read_array(backend, self.words, np.uint64, [rows, self.layout.words], first)]
-        for (kind, _, values), ends in zip(self.lists, offsets, strict=True):
-            shape = [int(ends[rows] - ends[0]), *kind.shape]
-            arrays += [read_array(backend, values, dtypes.carrier(kind.dtype), shape, int(ends[0]))]
-            arrays += [ends[: rows + 1] - ends[0]]
-        return Block.from_arrays(self.layout, backend.upload_all(arrays), self.warnings)
+    def locate(self, rows: Indices) -> "LocatedRows":
+        spans, offsets = [(rows * self.layout.row_bytes, np.full(len(rows), self.layout.row_bytes))], []
+        for kind, _, extent in self.lists:
+            pairs, ends = (8 * rows, np.full(len(rows), 16)), np.empty((len(rows), 2), np.int64)
+            extent.read_ahead(*pairs)
+            extent.read_spans(*pairs, as_bytes(ends))
+            lengths = ends[:, 1] - ends[:, 0]
+            spans.append((ends[:, 0] * item_bytes(kind), lengths * item_bytes(kind)))
+            offsets.append(offsets_of(lengths))
+        return LocatedRows(self, spans, offsets)
 
+    def _read_block(self, host: Backend, rows: range, offsets: Sequence[Indices]) -> Block:
+        arrays = [read_array(host, self.words, np.uint64, [len(rows), self.layout.words], rows.start)]
+        for (kind, values, _), ends in zip(self.lists, offsets, strict=True):
+            shape = [int(ends[len(rows)] - ends[0]), *kind.shape]
+            arrays += [read_array(host, values, dtypes.carrier(kind.dtype), shape, int(ends[0]))]
+            arrays += [ends[: len(rows) + 1] - ends[0]]
+        return Block.from_arrays(self.layout, arrays, self.warnings)
 
-def store_table(load: Load, stop: Stop, limit: int, new_buffer: Callable[[str, int], AppendBuffer]) -> StoredTable:
-    """`new_buffer` takes a name and the bytes expected."""
-    backend, num_rows = load.backend, load.scan.num_rows
-    words = new_buffer("words", num_rows * load.encoder.guess.row_bytes)
-    lists = [
-        ListBuffers(kind, new_buffer(f"offsets-{i}", 8 * (num_rows + 1)), new_buffer(f"values-{i}", 0))
-        for i, kind in enumerate(load.encoder.list_kinds)
-    ]
-    for part in lists:
-        part.offsets.append(as_bytes(np.zeros(1, np.int64)))
-    written: list[tuple[Layout, int]] = []
-    warnings: frozenset[DeferredWarning] = frozenset()
-    with closing(load.blocks(stop, limit)) as blocks:
-        for block in blocks:
-            with backend.background():
-                words.append(as_bytes(backend.download(block.words)))
-                for part, (values, offsets) in zip(lists, block.lists, strict=True):
-                    part.offsets.append(as_bytes(backend.download(offsets)[1:] + part.values.size // part.item_bytes))
-                    part.values.append(as_bytes(backend.download(values)))
-            written.append((block.layout, len(block)))
-            warnings |= block.warnings
-            del block
-    layout = common_layout(own for own, _ in written)
-    if any(own != layout for own, _ in written):
-        uneven, words = words, new_buffer("common-words", num_rows * layout.row_bytes)
-        for data in _in_layout(backend, uneven, written, layout):
-            stop.check()
-            words.append(as_bytes(data))
-        uneven.discard()
-    return StoredTable(layout, num_rows, words, lists, warnings)
+    def _block_of(self, data: Sequence[Array]) -> Block:
+        """From the bytes of each extent."""
+        arrays = [data[0].view(np.uint64).reshape(self.num_rows, self.layout.words)]
+        for (kind, _, _), values, offsets in zip(self.lists, data[1::2], data[2::2], strict=True):
+            arrays += [as_items(values, kind, len(values) // max(1, item_bytes(kind))), offsets.view(np.int64)]
+        return Block.from_arrays(self.layout, arrays, self.warnings)
 
 
-def _in_layout(
-    backend: Backend, buffer: AppendBuffer, written: Sequence[tuple[Layout, int]], layout: Layout
-) -> Iterator[NDArray[np.uint64]]:
-    """Blocks that were packed by ranges of their own, rewritten one at a time."""
-    first_word = 0
-    for own, rows in written:
-        stored = read_array(backend, buffer, np.uint64, [rows * own.words], first_word).reshape(rows, own.words)
-        first_word += stored.size
+@dataclass(frozen=True)
+class LocatedRows:
+    """Where some of a table's rows lie."""
+
+    table: StoredTable
+    spans: Sequence[tuple[Indices, Indices]]
+    """Starts and sizes: of the rows' words, and of each list's values."""
+    offsets: Sequence[Indices]
+    """For each list, those of the rows laid end to end."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(sizes.sum()) for _, sizes in self.spans) + sum(one.nbytes for one in self.offsets)
+
+    def verify(self) -> None:
+        for extent, spans in self._by_extent():
+            extent.verify(*spans)
+
+    def read_ahead(self) -> None:
+        for extent, spans in self._by_extent():
+            extent.read_ahead(*spans)
+
+    def read(self, backend: Backend) -> Block:
+        """The rows on the device. Call it inside `background()`."""
+        table, data = self.table, list[Bytes]()
+        for extent, (starts, sizes) in self._by_extent():
+            data.append(backend.host_empty(int(sizes.sum())))
+            extent.read_spans(starts, sizes, data[-1])
+        arrays: list[NDArray[Any]] = [data[0].view(np.uint64).reshape(len(self.spans[0][0]), table.layout.words)]
+        for part, values, offsets in zip(table.lists, data[1:], self.offsets, strict=True):
+            arrays += [as_items(values, part.kind, int(offsets[-1])), offsets]
+        return Block.from_arrays(table.layout, backend.upload_all(arrays), table.warnings)
+
+    def _by_extent(self) -> Iterator[tuple[Extent, tuple[Indices, Indices]]]:
+        return zip([self.table.words, *(part.values for part in self.table.lists)], self.spans, strict=True)
+
+
+def _uploaded(backend: Backend, extent: Extent, stop: Stop) -> Array:
+    with backend.background():
+        copy = backend.empty(extent.size, np.uint8)
+    for first in range(0, extent.size, _UPLOAD_BYTES):
+        stop.check()
+        part = read_array(backend, extent, np.uint8, [min(_UPLOAD_BYTES, extent.size - first)], first)
         with backend.background():
-            words = backend.empty((rows, layout.words), np.uint64)
-            write_words(backend, Block(own, backend.upload(stored)), layout, words)
-            rewritten = backend.download(words)
-        yield rewritten
+            copy[first : first + len(part)] = backend.upload(part)
+    return copy

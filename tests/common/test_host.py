@@ -2,10 +2,13 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.common import checks, host
+from gpu_shuffle.engines import choice
+from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from tests.support import data
 
 
@@ -64,7 +67,62 @@ def test_the_engine_follows_the_memory_that_all_loaders_and_ranks_take(system_fi
     system_files({"cgroup/job/memory.current": 0})
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
-    assert "over a third of this rank's share of RAM (2 MB)" in gs.Loader(source, 100, device="cpu").explain()
+    alone = gs.Loader(source, 100, device="cpu", world_size=1).explain()
+    assert "Buckets, because the packed rows (about 800 kB) would take over a third of this rank's share" in alone
+
+
+def engine_of(source, **options):
+    return gs.Loader(source, 100, **options).explain().partition("Engine: ")[2]
+
+
+def test_several_cpu_ranks_share_a_table_that_fits_in_half_of_the_machine(system_files, tmp_path, monkeypatch):
+    source = data.keys(tmp_path / "data", 100_000)
+    system_files({"cgroup/job/memory.max": 2_000_000, "cgroup/job/memory.current": 0})
+    ranks = {"device": "cpu", "rank": 1, "world_size": 8}
+    assert engine_of(source, **ranks).startswith("Shared, because this machine may have 8 ranks")
+    assert engine_of({"key": np.arange(100)}, **ranks).startswith("Resident")
+    with gs.Loader(source, 100, **ranks) as early:
+        next(iter(early))
+        system_files({"cgroup/job/memory.current": 1_900_000})
+        monkeypatch.setattr(choice, "held_bytes", lambda _: (0, 0))  # As if in another process.
+        assert engine_of(source, **ranks).startswith("Shared")
+    assert engine_of(source, **ranks).startswith("Buckets, because the packed rows (about 800 kB) do not fit")
+    system_files({"cgroup/job/memory.max": 1_500_000, "cgroup/job/memory.current": 0})
+    assert "over half of the machine's RAM" in engine_of(source, **ranks)
+    system_files({"cgroup/job/memory.max": 4_000_000})
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert engine_of(source, device="cpu").startswith("Resident")
+
+
+def test_rows_that_fit_only_in_ram_stay_there_for_a_gpu(system_files, tmp_path, machine):
+    source, machine.memory = data.keys(tmp_path / "data", 100_000), 2_000_000
+    for ram, chosen in ((4_000_000, "Shared"), (1_000_000, "Buckets")):
+        system_files({"cgroup/job/memory.max": ram, "cgroup/job/memory.current": 0})
+        assert engine_of(source, device="cuda").startswith(chosen)
+
+
+def test_wide_rows_larger_than_ram_are_read_from_the_cache(system_files, tmp_path, device):
+    vectors = np.random.default_rng(0).random((300, 1024), np.float32)
+    source = data.write(tmp_path / "data", {"vector": list(vectors), "list": [[k] * (k % 3) for k in range(300)]})
+    options = {"columns": {"vector": "vector", "list": gs.Ragged("list")}, "batch_size": 7}
+    expected = data.exact(list(gs.Loader(source, device="cpu", **options)))
+    system_files({"cgroup/job/memory.max": 1_000_000, "cgroup/job/memory.current": 0})
+    assert engine_of(source, device="cpu", columns=["vector"]).startswith("Buckets")
+    engine = None if device == "cpu" else gs.Shared()
+    for _ in range(2):
+        with gs.Loader(source, device=device, engine=engine, cache_dir=tmp_path / "cache", **options) as loader:
+            assert "each is read from the disk as it comes due" in loader.explain()
+            assert data.exact(list(loader)) == expected
+            assert loader.stats()["bytes_spilled"] == loader.stats()["bytes_held"] == 0
+
+
+def test_a_shared_table_that_cannot_fit_is_refused_before_it_is_decoded(system_files, tmp_path, monkeypatch):
+    source = data.keys(tmp_path / "data", 100_000)
+    system_files({"cgroup/job/memory.max": 500_000, "cgroup/job/memory.current": 0})
+    monkeypatch.setattr(RowGroup, "read_stored", None)
+    with pytest.raises(MemoryError, match=r"at least 800 kB, and 500 kB of RAM is free.*Buckets"):
+        list(gs.Loader(source, 100, device="cpu", engine=gs.Shared()))
 
 
 @pytest.mark.parametrize(

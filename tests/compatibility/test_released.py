@@ -21,7 +21,9 @@ def released(request, tmp_path):
 
 
 def files(folder, describe):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".lock", ".alias"))
+    """Less what only saves time, and is made again if it is missing."""
+    added = ("*.lock", "*.alias", "*.selection.json", "pages-v1-*")
+    found = (path for path in folder.rglob("*") if path.is_file() and not any(map(path.match, added)))
     return {str(path.relative_to(folder)): describe(path) for path in found}
 
 
@@ -38,7 +40,8 @@ def test_a_released_cache_is_read_and_left_as_it_is(released, case, device, engi
     cache = Path("caches", case)
     before = files(cache, inode_and_time)
     assert any(name.startswith("rows-v1-") for name in before)
-    assert cases.cached_batches(case, cache, device=device, engine=engine) == released["caches"][case]
+    for _ in range(2):  # The second has the sums of its pages.
+        assert cases.cached_batches(case, cache, device=device, engine=engine) == released["caches"][case]
     assert files(cache, inode_and_time) == before
 
 

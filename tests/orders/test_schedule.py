@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpu_shuffle.backends.permutation import Permutation
+from gpu_shuffle.engines.buckets.keys import Keys
 from gpu_shuffle.orders.lanes import LanesPlan
 from gpu_shuffle.orders.plan import IndexPlan, PermutedPlan, SequentialPlan
 from gpu_shuffle.orders.rank_plan import RankPlan
@@ -128,8 +129,9 @@ def test_rank_plans_join_up_to_the_plan_and_places_are_the_inverse_of_rows(kind)
 
             pairs = []
             for first, stop in itertools.pairwise([0, *sorted(rng.integers(0, num_rows, 2).tolist()), num_rows]):
-                offsets, found = rank_plan.places_of(BACKEND, first, stop) if first < stop else (np.empty(0),) * 2
-                pairs += zip(found.tolist(), (offsets + first).tolist(), strict=True)
+                offsets, found = plan.positions_of(BACKEND, first, stop)
+                Keys(rank_plan, [rank]).replace_positions(found)
+                pairs += [pair for pair in zip(found.tolist(), offsets + first, strict=True) if pair[0] >= 0]
             assert sorted(pairs) == list(enumerate(received.tolist()))
         joined = np.concatenate([batch for step in zip(*dealt, strict=True) for batch in step])
         assert joined.tolist() == rows(plan)[origin : schedule.position(schedule.steps)].tolist()

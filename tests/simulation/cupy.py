@@ -5,10 +5,13 @@ import weakref
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from tests.simulation import arrays, kernels
-from tests.simulation.machine import Arena, machine
+from tests.simulation.machine import Allocation, Arena, machine
 
 
 class Event:
@@ -166,6 +169,36 @@ def _drop_context(ctx):
     machine.thread.gpu = None
 
 
+def _register(ptr, size, flags):
+    """The GPU gets an address of its own for the memory, as on systems where it cannot use the host's."""
+    mapping = next(line for line in Path("/proc/self/maps").read_text().splitlines() if ptr in _addresses(line))
+    if machine.refuses_to_pin or not (mapping.split()[1][1] == "w" or flags & 0x08):
+        raise RuntimeError("cudaErrorInvalidValue: invalid argument")
+    if not flags & 0x02 or ptr in machine.registered:
+        machine.fault("Host memory is registered twice, or is not mapped for the GPU.")
+    copy = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(ptr)).copy()
+    machine.registered[ptr] = Allocation(size, machine.gpu(), buffer=copy, on_host=True)
+
+
+def _unregister(ptr):
+    allocation = machine.registered.pop(ptr)
+    if not any(ptr in _addresses(line) for line in Path("/proc/self/maps").read_text().splitlines()):
+        machine.fault("Host memory was unmapped while it was registered.")
+    if not machine.finished(allocation.reads):
+        machine.fault("Host memory is unregistered while a kernel may be reading it.")
+    del machine.allocations[allocation.ptr]
+
+
+def _addresses(mapping):
+    return range(*(int(end, 16) for end in mapping.split()[0].split("-")))
+
+
+def _attributes(ptr):
+    if registered := machine.registered.get(ptr):
+        return SimpleNamespace(device=registered.gpu, devicePointer=registered.ptr)
+    return SimpleNamespace(device=machine.allocation_at(ptr).gpu, devicePointer=ptr)
+
+
 def _properties(device):
     return {"name": b"Simulated GPU", "totalGlobalMem": machine.memory, "major": 0, "minor": 0}
 
@@ -206,7 +239,9 @@ module = SimpleNamespace(
             getDeviceCount=lambda: machine.gpus,
             getDeviceProperties=_properties,
             memGetInfo=lambda: (max(0, _free_bytes()), machine.memory),
-            pointerGetAttributes=lambda ptr: SimpleNamespace(device=machine.allocation_at(ptr).gpu),
+            hostRegister=_register,
+            hostUnregister=_unregister,
+            pointerGetAttributes=_attributes,
             setDevice=lambda device: machine.select(device),  # noqa: PLW0108 - Named as CuPy names it.
         ),
     ),

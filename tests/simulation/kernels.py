@@ -21,6 +21,13 @@ _FLAGS += ["-Wno-unused-function"]
 _FLAGS += ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZED else []
 _TYPES = {"u8": "u1", "u16": "u2", "u32": "u4", "u64": "u8", "i64": "i8", "int": "i4", "bool": "?", "Address": "u8"}
 
+# What each kernel that may read host memory reads of it.
+_BUS_BYTES = {
+    "take_rows": lambda taken, **_: taken.nbytes,
+    "list_lengths": lambda count, **_: 16 * int(count),
+    "copy_lists": lambda target, **_: target.nbytes,
+}
+
 _PRELUDE = """
 #define __global__
 #define __device__
@@ -100,6 +107,10 @@ class RawKernel:
         step = next(step for step in range(int(total * 0.618), total + 1) if np.gcd(step, total) == 1) % total
         shape = (ctypes.c_uint64 * 5)(blocks, layers, threads, total, step)
         self._launcher(shape, (ctypes.c_uint64 * len(words))(*words))
+        if any(allocation.on_host for allocation in reads):
+            machine.bus_reads.append((name, machine.current_queue().pointer, blocks))
+            given = {parameter.name: value for parameter, value in zip(self._parameters, args, strict=True)}
+            machine.counts["bytes_to_device"] += _BUS_BYTES[name](**given)
         for allocation in (*reads, *writes):
             allocation.check_guards(f"The kernel {name}")
 

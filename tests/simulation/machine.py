@@ -69,6 +69,10 @@ class Machine:
         self.ranges = []
         self.counts = Counter()
         """launches, allocations, host_waits, bytes_to_device, bytes_to_host, decodes, and each kernel's name."""
+        self.registered, self.refuses_to_pin = {}, False
+        """Host memory that the GPU may read, by its address on the host."""
+        self.bus_reads = []
+        """For each kernel that read such memory: its name, its stream and its blocks."""
         self.threads_run = None
         """If set, only so many threads of each launch's first block run."""
 
@@ -117,6 +121,8 @@ class Machine:
                 if other := _unordered(allocation.writes, queue.clock):
                     self.fault(f"{what} on {queue} uses memory that {other} wrote, and no event orders them.")
             for allocation in writes:
+                if allocation.on_host:
+                    self.fault(f"{what} writes to a table in host memory.")
                 if other := _unordered(allocation.reads, queue.clock):
                     self.fault(f"{what} on {queue} writes memory that {other} may still be reading.")
                 allocation.writes[queue] = tick
@@ -160,7 +166,7 @@ class Machine:
 
     def used_bytes(self, gpu):
         with self.lock:
-            return sum(one.nbytes for one in list(self.counted) if one.gpu == gpu)
+            return sum(one.nbytes for one in list(self.counted) if one.gpu == gpu and not one.on_host)
 
     def allocation_at(self, pointer, nbytes=1):
         with self.lock:
@@ -178,9 +184,9 @@ machine = Machine()
 class Allocation:
     """Poisoned bytes between two guards. NumPy views of it, and so tensors too, keep it alive."""
 
-    def __init__(self, nbytes, gpu, arena=None, buffer=None):
+    def __init__(self, nbytes, gpu, arena=None, buffer=None, on_host=False):
         """`gpu` is None for pinned host memory. `buffer` is for memory too large to poison."""
-        self.nbytes, self.gpu, self._arena = nbytes, gpu, arena
+        self.nbytes, self.gpu, self._arena, self.on_host = nbytes, gpu, arena, on_host
         self.reads, self.writes = {}, {}
         self._guard = guard = 0 if buffer is not None else _GUARD
         self._poisoned = buffer is None

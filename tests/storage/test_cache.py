@@ -3,8 +3,6 @@
 import errno
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,6 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
-from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from tests.support import data
 
 COLUMNS = {"key": "key", "word": "word", "tokens": gs.Ragged("tokens")}
@@ -26,13 +23,6 @@ def source(tmp_path):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    calls, read = [], RowGroup.read_stored
-    monkeypatch.setattr(RowGroup, "read_stored", lambda *arguments: calls.append(1) or read(*arguments))
-    return calls
 
 
 def load(source, cache, columns=COLUMNS, **options):
@@ -152,22 +142,3 @@ def test_version_1_of_the_format(tmp_path, cache):
     assert np.fromfile(entry / "words", "<u8").tolist() == [0x0_3F000000, 0x1_3F800000, 0x7_40000000]
     assert np.fromfile(entry / "offsets-0", "<i8").tolist() == [0, 1, 1, 3]
     assert np.fromfile(entry / "values-0", "<i2").tolist() == [1, 2, 3]
-
-
-@pytest.mark.slow
-def test_ranks_that_start_together_build_it_once(tmp_path, cache):
-    script = (
-        "import logging, sys, gpu_shuffle as gs\n"
-        "logging.basicConfig(level='INFO')\n"
-        "source, cache, rank = sys.argv[1:]\n"
-        "loader = gs.Loader(source, 1000, cache_dir=cache, rank=int(rank), world_size=3, device='cpu')\n"
-        "print('ready', flush=True); input(); print(sum(int(batch['key'].sum()) for batch in loader))"
-    )
-    source, pipes = data.keys(tmp_path / "data", 300_000, files=3), dict.fromkeys(("stdin", "stdout", "stderr"), -1)
-    ranks = [subprocess.Popen([sys.executable, "-c", script, source, cache, r], text=True, **pipes) for r in "012"]
-    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 3
-    for rank in ranks:
-        print(file=rank.stdin, flush=True)
-    sums, logs = zip(*(rank.communicate() for rank in ranks), strict=True)
-    assert sum(map(int, sums)) == sum(range(300_000))
-    assert "".join(logs).count("Decoded") == 1

@@ -5,8 +5,10 @@ import pytest
 import gpu_shuffle as gs
 
 
-@pytest.fixture(params=["resident", "buckets"])
+@pytest.fixture(params=["resident", "shared", "buckets"])
 def engine(request, tmp_path_factory):
     if request.param == "resident":
         return gs.Resident()
+    if request.param == "shared":
+        return gs.Shared()
     return gs.Buckets(num_reducers=3, spill_dir=tmp_path_factory.getbasetemp() / "spill")

@@ -24,7 +24,7 @@ from gpu_shuffle.backends.cpu import (
 from gpu_shuffle.backends.cpu import runs as run_kernels
 from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.common import host
-from gpu_shuffle.rows import Layout
+from gpu_shuffle.rows import Block, Layout
 from gpu_shuffle.rows.arrow import release_host_memory
 
 _MAX_DECODE_THREADS = 16
@@ -97,6 +97,9 @@ class CpuBackend:
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
+
+    def pin(self, block: Block) -> None:
+        """It is on the device already."""
 
     def slab(self, nbytes: int) -> NDArray[np.uint8]:
         return self._slabs.allocate(nbytes)

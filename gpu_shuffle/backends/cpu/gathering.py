@@ -52,22 +52,6 @@ def _rows_ahead(size: int) -> int:
 
 
 @helper
-def _copy_row(to: int, source: int, size: int) -> None:
-    """Two moves of a fixed size, which may overlap, cost less than a call to `memcpy`."""
-    if 8 <= size <= 16:
-        copy_bytes(to, source, 8)
-        copy_bytes(to + size - 8, source + size - 8, 8)
-    elif 16 < size <= 32:
-        copy_bytes(to, source, 16)
-        copy_bytes(to + size - 16, source + size - 16, 16)
-    elif 32 < size <= 64:
-        copy_bytes(to, source, 32)
-        copy_bytes(to + size - 32, source + size - 32, 32)
-    else:
-        copy_bytes(to, source, size)
-
-
-@helper
 def _stream(to: int, source: int, size: int, next_source: int) -> None:
     """Copy past the caches. An ordinary write first reads each line, which takes as long as the gather's reads."""
     done = min(size, -to % LINE)
@@ -144,7 +128,7 @@ def _copy_straight(
             prefetch(later + size - 1)
         else:
             jit.prefetch_span(later, size)
-            _copy_row(staged + i * size, row, size)
+            jit.copy_row(staged + i * size, row, size)
     if not direct:
         _stream(to, staged, count * size, staged)
 
@@ -195,4 +179,4 @@ def _take_rows(table: int, words: int, rows_at: int, count: int, to: int) -> Non
     ahead = _rows_ahead(size)
     for i in range(count if size else 0):
         jit.prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _STAGED_BYTES))
-        _copy_row(to + i * size, table + size * rows[i], size)
+        jit.copy_row(to + i * size, table + size * rows[i], size)

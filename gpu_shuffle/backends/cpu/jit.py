@@ -84,12 +84,20 @@ def _finish_streaming(_: Any) -> Any:
     return types.void(), emit
 
 
-def _pwrite(_: Any, descriptor: Any, source: Any, count: Any, offset: Any) -> Any:
+def _pread(_: Any, descriptor: Any, target: Any, count: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         file, start = builder.trunc(arguments[0], _I32), builder.inttoptr(arguments[1], _BYTES)
-        return _call(builder, "pwrite", _I64, file, start, *arguments[2:])
+        return _call(builder, "pread", _I64, file, start, *arguments[2:])
 
     return types.int64(types.int64, types.int64, types.int64, types.int64), emit
+
+
+def _posix_fadvise(_: Any, descriptor: Any, offset: Any, count: Any, advice: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        file, kind = (builder.trunc(arguments[index], _I32) for index in (0, 3))
+        _call(builder, "posix_fadvise", _I32, file, *arguments[1:3], kind)
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), emit
 
 
 def _leading_zeros(_: Any, value: Any) -> Any:
@@ -97,7 +105,8 @@ def _leading_zeros(_: Any, value: Any) -> Any:
 
 
 leading_zeros: Any = intrinsic(_leading_zeros)
-pwrite: Any = intrinsic(_pwrite)
+pread: Any = intrinsic(_pread)
+posix_fadvise: Any = intrinsic(_posix_fadvise)
 prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)
 stream_line: Any = intrinsic(_stream_line)
@@ -112,3 +121,19 @@ def prefetch_span(start: int, size: int) -> None:
     while offset < size:
         prefetch(start + offset)
         offset += LINE
+
+
+@helper
+def copy_row(to: int, source: int, size: int) -> None:
+    """Two moves of a fixed size, which may overlap, cost less than a call to `memcpy`."""
+    if 8 <= size <= 16:
+        copy_bytes(to, source, 8)
+        copy_bytes(to + size - 8, source + size - 8, 8)
+    elif 16 < size <= 32:
+        copy_bytes(to, source, 16)
+        copy_bytes(to + size - 16, source + size - 16, 16)
+    elif 32 < size <= 64:
+        copy_bytes(to, source, 32)
+        copy_bytes(to + size - 32, source + size - 32, 32)
+    else:
+        copy_bytes(to, source, size)

@@ -1,41 +1,122 @@
-"""A kernel that writes many slices of one array, each to its own place in a file or in memory."""
+"""The kernels of a map pass: from positions to keys, from keys to buckets, and from rows to their buckets' places."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numba import int64, uint64
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.cpu.jit import address, copy_bytes, i64, kernel, pwrite
+from gpu_shuffle.backends.cpu.jit import LINE, address, copy_bytes, copy_row, i64, kernel, prefetch, u32
 
-# The columns of a table of places. POSITION is an offset in the file, or else an address.
-IN_FILE, POSITION, ROOM = range(3)
+Indices = NDArray[np.int64]
+
+UNWANTED = -1
+_CELLS = 32  # For each bucket, so that few keys lie in a cell which two buckets share.
 
 
-def write_slices(
-    data: NDArray[np.uint8], cuts: NDArray[np.int64], places: NDArray[np.int64], descriptor: Callable[[], int]
-) -> list[int]:
-    """Write each `data[cuts[i] : cuts[i + 1]]` to place i, and move the place on. Gives those not written."""
-    refused = np.empty(len(places), np.int64)
-    # The descriptor comes last, since any allocation can run the garbage collector, which can close the file.
-    count = _write_slices(address(data), address(cuts), address(places), address(refused), len(places), descriptor())
-    return list(refused[:count].tolist())
+def to_keys(positions: Indices, origin: int, batch_size: int, firsts: Indices, tail: Indices, later: Indices) -> None:
+    """Replace each position by a key that counts on through its rank's batches, or by `UNWANTED`.
+
+    Full batches go to the ranks in turn from `origin`, and rank r's first key is `firsts[r]`. The batches that follow
+    lie between the bounds in `tail`, and start at the keys `later`. Both have `UNWANTED` for other ranks.
+    """
+    even = origin, batch_size, address(firsts), len(firsts)
+    _to_keys(address(positions), len(positions), *even, address(tail), address(later), len(later))
+
+
+def locate(keys: Indices, bounds: Indices) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """Each key's bucket, and its place in that. `bounds` start at 0. An unwanted key gets the bucket after the last."""
+    count = len(bounds) - 1
+    shift = (int(bounds[-1]) // (_CELLS * count)).bit_length()
+    cells = np.repeat(np.arange(count, dtype=np.uint32), np.diff(-(-bounds >> shift)))  # Each one's first bucket.
+    buckets, places = np.empty((2, len(keys)), np.uint32)
+    _locate(address(keys), len(keys), address(bounds), count, address(cells), shift, address(buckets), address(places))
+    return buckets, places
+
+
+def count_items(buckets: NDArray[np.uint32], count: int, offsets: Indices | None) -> Indices:
+    """The rows in each of `count` buckets or, given `offsets`, the items of their lists."""
+    totals = np.zeros(count + 1, np.int64)
+    _count_items(address(buckets), len(buckets), 0 if offsets is None else address(offsets), address(totals))
+    return totals[:count]
+
+
+def scatter(items: NDArray[Any], offsets: Indices | None, buckets: NDArray[np.uint32], cursors: Indices) -> None:
+    """Copy each row's item, or list of items, to the address that is its bucket's cursor, and move that on."""
+    if items.size:
+        source = address(items), items.nbytes // len(items), 0 if offsets is None else address(offsets)
+        _scatter(*source, address(buckets), len(buckets), address(cursors), len(cursors))
 
 
 @kernel
-def _write_slices(data: int, cuts_at: int, places_at: int, refused_at: int, count: int, descriptor: int) -> int:
-    cuts, refused = i64(cuts_at), 0
+def _to_keys(
+    at: int,
+    count: int,
+    origin: int,
+    batch_size: int,
+    firsts_at: int,
+    ranks: int,
+    tail_at: int,
+    later_at: int,
+    late: int,
+) -> None:
+    keys, firsts, tail, later = i64(at), i64(firsts_at), i64(tail_at), i64(later_at)
     for i in range(count):
-        place, size = i64(places_at + 24 * i), cuts[i + 1] - cuts[i]
-        written = size <= place[ROOM]
-        if written and size:
-            if place[IN_FILE]:
-                written = pwrite(descriptor, data + cuts[i], size, place[POSITION]) == size
-            else:
-                copy_bytes(place[POSITION], data + cuts[i], size)
-        if written:
-            place[POSITION] += size
-            place[ROOM] -= size
+        position, first, offset = keys[i], UNWANTED, 0
+        if position < origin or position >= tail[late]:
+            pass
+        elif ranks == 1:
+            first, offset = firsts[0], position - origin
+        elif position < tail[0]:
+            batch = uint64(position - origin) // uint64(batch_size)
+            step = int64(batch // uint64(ranks))
+            first, offset = firsts[int64(batch) - step * ranks], position - origin + (step - int64(batch)) * batch_size
         else:
-            i64(refused_at)[refused] = i
-            refused += 1
-    return refused
+            low, high = 0, late
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if tail[middle] <= position else (low, middle)
+            first, offset = later[low], position - tail[low]
+        keys[i] = UNWANTED if first == UNWANTED else first + offset
+
+
+@kernel
+def _locate(
+    keys_at: int, rows: int, bounds_at: int, count: int, cells_at: int, shift: int, buckets_at: int, places_at: int
+) -> None:
+    keys, bounds, cells, buckets, places = i64(keys_at), i64(bounds_at), u32(cells_at), u32(buckets_at), u32(places_at)
+    for i in range(rows):
+        bucket = count
+        if keys[i] != UNWANTED:
+            bucket = int64(cells[keys[i] >> shift])
+            while keys[i] >= bounds[bucket + 1]:
+                bucket += 1
+        buckets[i], places[i] = bucket, keys[i] - bounds[bucket]
+
+
+@kernel
+def _count_items(buckets_at: int, rows: int, offsets_at: int, totals_at: int) -> None:
+    buckets, offsets, totals = u32(buckets_at), i64(offsets_at), i64(totals_at)
+    for i in range(rows):
+        totals[buckets[i]] += offsets[i + 1] - offsets[i] if offsets_at else 1
+
+
+@kernel
+def _scatter(items: int, size: int, offsets_at: int, buckets_at: int, rows: int, cursors_at: int, count: int) -> None:
+    buckets, offsets, cursors = u32(buckets_at), i64(offsets_at), i64(cursors_at)
+    for i in range(rows):
+        bucket = buckets[i]
+        if bucket == count:
+            continue
+        to = cursors[bucket]
+        prefetch(to + 2 * LINE)  # There are more buckets than the hardware's prefetcher follows.
+        if offsets_at:
+            nbytes = size * (offsets[i + 1] - offsets[i])
+            copy_row(to, items + size * offsets[i], nbytes)
+            cursors[bucket] = to + nbytes
+        elif size == 4:
+            copy_bytes(to, items + 4 * i, 4)
+            cursors[bucket] = to + 4
+        else:
+            copy_row(to, items + size * i, size)
+            cursors[bucket] = to + size

@@ -15,13 +15,14 @@ from gpu_shuffle.backends.blocks import as_array, fitting_layout
 from gpu_shuffle.backends.cuda import dictionaries, digests, draws, indices, libraries, lists, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
 from gpu_shuffle.backends.cuda import runs as run_kernels
+from gpu_shuffle.backends.cuda.host_rows import PinnedRows
 from gpu_shuffle.backends.cuda.libraries import cp
 from gpu_shuffle.backends.cuda.memory import MemoryPools
 from gpu_shuffle.backends.cuda.streams import Streams
 from gpu_shuffle.backends.permutation import RowNumbers
-from gpu_shuffle.backends.protocol import ParquetDecoder
+from gpu_shuffle.backends.protocol import HostRows, ParquetDecoder
 from gpu_shuffle.common import host
-from gpu_shuffle.rows import Array, Layout, Vector
+from gpu_shuffle.rows import Array, Block, Layout, Vector
 from gpu_shuffle.rows.arrow import release_host_memory
 
 _MAX_DECODE_THREADS = 8
@@ -50,7 +51,7 @@ class CudaBackend:
     unpack_mask = staticmethod(values.unpack_mask)
 
     def __init__(self, gpu: int, local_ranks: int = 1, *, serving: bool = False) -> None:
-        self.device = f"cuda:{gpu}"
+        self.device, self._gpu = f"cuda:{gpu}", gpu
         self.xp: Any = cp.module
         self.decode_threads = min(host.cores(local_ranks), _MAX_DECODE_THREADS)
         self._memory, self._streams = MemoryPools(gpu), Streams(gpu, serving)
@@ -101,6 +102,9 @@ class CudaBackend:
     def download(self, array: Array) -> NDArray[Any]:
         result: NDArray[Any] = array.get()
         return result
+
+    def pin(self, block: Block) -> HostRows | None:
+        return PinnedRows.of(self, self._gpu, block)
 
     def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
         return indices.group(keys, self.upload(bounds))

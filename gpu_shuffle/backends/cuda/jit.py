@@ -1,5 +1,8 @@
 """Compiling and launching the kernels in this folder's .cu files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -16,6 +19,8 @@ _BLOCK = 256
 _MAX_BLOCKS = 1 << 14  # Many times what any GPU runs at once. Each thread then takes several elements.
 _MAX_LAYERS = 65535
 
+_max_blocks: ContextVar[int | None] = ContextVar("max_blocks", default=None)
+
 
 def source(generated: str | None = None) -> str:
     """The helpers, and then the `generated` kernels or else those of this folder."""
@@ -31,8 +36,18 @@ def launch(name: str, elements: int, *arguments: Array | int, layers: int = 1, g
     """
     if elements and layers:
         blocks = -(-elements // _BLOCK)
-        grid = blocks if generated else min(blocks, _MAX_BLOCKS), min(layers, _MAX_LAYERS)
+        grid = blocks if generated else min(blocks, _max_blocks.get() or _MAX_BLOCKS), min(layers, _MAX_LAYERS)
         _kernel(name, generated)(grid, (_BLOCK,), tuple(map(_argument, arguments)))
+
+
+@contextmanager
+def small_grids(blocks: int) -> Iterator[None]:
+    """Within it, this thread's launches of the kernels in this folder have no more blocks than that."""
+    before = _max_blocks.set(blocks)
+    try:
+        yield
+    finally:
+        _max_blocks.reset(before)
 
 
 def address(array: Array) -> int:

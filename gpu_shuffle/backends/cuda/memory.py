@@ -57,7 +57,8 @@ class MemoryPools:
         return MemoryError(
             f"cuda:{self._gpu} is out of memory: the loader needed {needed}. It holds "
             f"{readable_bytes(self._pool.used_bytes())}, and {readable_bytes(free)} of {readable_bytes(total)} is "
-            'free. Pass engine=Buckets(memory_limit=...) with a limit under what the model leaves, or device="cpu".'
+            "free. Pass engine=Shared(), or Buckets(memory_limit=...) with a limit under what the model leaves, or "
+            'device="cpu".'
         )
 
     def host_empty(self, nbytes: int) -> NDArray[np.uint8]:

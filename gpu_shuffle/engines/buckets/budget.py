@@ -10,19 +10,21 @@ from dataclasses import dataclass
 from gpu_shuffle.common import host, ranks
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.storage.loading import Load
+from gpu_shuffle.storage.tables import StoredTable
 
 BUCKET_INDEX_BYTES = 24
 """For each row of a bucket: its place as stored and as used, and the index that orders it."""
-MAPPER_INDEX_BYTES = 80
-"""For each row of a mapped block: its row number, place and bucket, in their several stages."""
+_MAPPER_INDEX_BYTES = 32  # For each row of a mapped block: its number, key and bucket, and its place twice.
+_LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
 
 _BUCKET_SHARE, _MAPPER_SHARE, _BATCHES_SHARE, _SPILL_SHARE = 6, 5, 8, 32
 _USUAL_BUCKET_SHARE = 8
 _MIN_BATCHES = 4
+_THREADS_BYTES = 4 << 20
 _MAX_DEFAULT_LIMIT = 4 << 30
 _EASY_BUCKET_BYTES = 32 << 20  # Smaller buckets gather faster, but need more writes.
 _EASY_BUCKETS = 128
-_EASY_WRITE_BYTES = 256 << 10
+_EASY_SEGMENT_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,17 @@ class Budget:
     def max_bucket_bytes(self) -> int:
         return self.limit // _BUCKET_SHARE
 
-    def mapper_bytes(self, buckets: int, world_size: int) -> int:
-        easy = self.limit if self.on_gpu else 4 * _EASY_WRITE_BYTES * max(16, buckets * world_size)
-        return min(self._beside_batches // _MAPPER_SHARE, easy)
+    def bucket_rows(self, table: StoredTable, epoch_rows: int) -> int:
+        row_bytes = _with_overhead(table.row_bytes, BUCKET_INDEX_BYTES)
+        return int(self.bucket_bytes(row_bytes * epoch_rows) * (_LIST_HEADROOM if table.lists else 1) / row_bytes)
+
+    def mapper_rows(self, table: StoredTable, buckets: int, *, dense: bool) -> int:
+        """In a block. Unless the pass is `dense`, the wanted rows of several blocks wait beside it."""
+        return _dealt_rows(table, buckets, self._beside_batches // _MAPPER_SHARE // (1 if dense else 2))
+
+    def split_bytes(self, table: StoredTable, buckets: int) -> int:
+        """What is read at once of a bucket that is being split. That takes the place of a bucket being read."""
+        return int(_dealt_rows(table, buckets, self._beside_batches // _USUAL_BUCKET_SHARE) * (table.row_bytes + 4))
 
     def chunk_bytes(self, load: Load) -> int:
         in_flight = load.backend.gather_threads + 4
@@ -69,9 +79,10 @@ class Budget:
 
     @property
     def _beside_batches(self) -> int:
-        """The limit, less what the fewest batches in flight take beyond their share."""
+        """The limit, less the threads' own memory, and what the fewest batches in flight take beyond their share."""
+        fixed = min(_THREADS_BYTES, self.limit // 4)
         excess = max(0, _MIN_BATCHES * self.batch_bytes - self.limit / _BATCHES_SHARE)
-        return int(max(self.limit / _MIN_BATCHES, self.limit - excess))
+        return int(max(self.limit / _MIN_BATCHES, self.limit - fixed - excess))
 
     def check_batch(self, rows: int, nbytes: float) -> None:
         """A bucket holds at least one batch, of `nbytes` with its index."""
@@ -81,3 +92,14 @@ class Budget:
                 f"A memory_limit of {readable_bytes(self.limit)} is too small: batches of {rows:,} rows need at "
                 f"least {needed:,} bytes. Raise memory_limit, or lower batch_size."
             )
+
+
+def _dealt_rows(table: StoredTable, buckets: int, nbytes: int) -> int:
+    """Rows that are being dealt are in memory twice: as read, and sorted by bucket."""
+    easy = _EASY_SEGMENT_BYTES * max(_EASY_BUCKETS // 4, buckets) / max(1.0, table.row_bytes)
+    return max(1, int(min(easy, nbytes / _with_overhead(2 * table.row_bytes, _MAPPER_INDEX_BYTES))))
+
+
+def _with_overhead(row_bytes: float, index_bytes: int) -> float:
+    """A narrow row's indices leave allocators some slack, since few are there at once. A wide row's do not."""
+    return row_bytes + max(index_bytes, row_bytes / 3)

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,20 @@ from gpu_shuffle.common.folders import make_folder
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Usage
 from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, Budget
-from gpu_shuffle.engines.buckets.mapper import Mapper
+from gpu_shuffle.engines.buckets.mapper import Deal, Mapper
+from gpu_shuffle.engines.buckets.reader import BucketReader
+from gpu_shuffle.engines.buckets.spills import Spills
+from gpu_shuffle.engines.in_place import DiskReader, is_wide
+from gpu_shuffle.engines.reducers import bucket_steps
 from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.storage.buffers import SpillFiles
 from gpu_shuffle.storage.cache import Cache
-from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.tables import StoredTable, store_table
+from gpu_shuffle.storage.loading import Limit, Load
+from gpu_shuffle.storage.map_outputs import MapOutputs
+from gpu_shuffle.storage.raw_files import Folder
+from gpu_shuffle.storage.sharing.workspace import Room, Workspace
+from gpu_shuffle.storage.stores import Store, UnnamedStore
+from gpu_shuffle.storage.tables import StoredTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +67,15 @@ class Buckets(ReducingEngine):
         return None if self.memory_limit is None else byte_count("memory_limit", self.memory_limit)
 
 
-class _RunningBuckets(Scheduler[StoredTable]):
+class _RunningBuckets(Scheduler[Store]):
     def __init__(self, load: Load, settings: Buckets, budget: Budget, spill_dir: Path) -> None:
-        super().__init__(load, settings, ahead=1)
+        super().__init__(load, 1, settings.max_concurrent_epochs)
         self.chunk_bytes = budget.chunk_bytes(load)
-        self._budget, self._cache = budget, Cache.of(load)
-        files = settings.max_concurrent_epochs + (self._cache is None)
-        self._spills = SpillFiles(spill_dir, budget.host_bytes // files)
+        self._settings, self._budget, self._spill_dir, cache = settings, budget, spill_dir, Cache.of(load)
+        share = budget.host_bytes // (settings.max_concurrent_epochs + (cache is None))
+        self._spills = Spills(load.key, Room(share, Folder(spill_dir, "spill_dir")), settings.max_concurrent_epochs)
+        table_room = self._spills.room._replace(memory_bytes=share * (load.sharers if load.is_shared else 1))
+        self._store = cache or UnnamedStore(load, table_room, self._spills.count)
         if threads := load.backend.gather_threads:
             self.gatherers = self._pool("gather", threads)
 
@@ -73,49 +83,79 @@ class _RunningBuckets(Scheduler[StoredTable]):
         return min(super().chunks_ahead(rank_plan), self._budget_for(rank_plan).batches_ahead)
 
     def lengths(self, index: int) -> NDArray[np.int64]:
-        return self.start().result().lengths(index)
+        return self.start().result().read(lambda table: table.lengths(index))
 
     def explain(self) -> list[str]:
         budget, packed, epochs = self._budget, self.load.packed_bytes, self._settings.max_concurrent_epochs
         in_memory = f"in up to {readable_bytes(budget.host_bytes)} of host memory, then " if budget.host_bytes else ""
+        where = f"Rows wait {in_memory}in unnamed files in {self._spill_dir}."
+        if self._reads_in_place(self.load.encoder.row_bytes):
+            where = "Rows so wide are read from the cache one by one, and none is spilled."
         return [
             f"About {readable_bytes(packed)} of packed rows are shuffled within {readable_bytes(budget.limit)} on "
             f"{self.load.backend.device}, in buckets of up to {readable_bytes(budget.bucket_bytes(packed))}, with up "
             f"to {epochs} epoch{'s' * (epochs > 1)} in flight.",
-            f"Rows wait {in_memory}in unnamed files in {self._spills.folder}.",
-            *([self._cache.explain()] if self._cache else []),
+            where,
+            *([self._store.explain()] if isinstance(self._store, Cache) else []),
         ]
 
     def usage(self) -> Usage:
-        return Usage(self._spills.held, self._spills.spilled)
+        return Usage(self._store.held + self._spills.held, self._spills.spilled)
 
     def close(self) -> None:
         super().close()
         self._spills.close()
+        self._store.close()
 
     def _budget_for(self, rank_plan: RankPlan) -> Budget:
         return replace(self._budget, batch_bytes=rank_plan.sizes(range(1))[0] * self.load.encoder.unpacked_row_bytes)
 
-    def _load(self) -> StoredTable:
-        try:
-            if self._cache:
-                return self._cache.stored(self._stop, self._budget.limit)
-            with self._spills.take() as spill:
-                return store_table(self.load, self._stop, self._budget.limit, lambda _, nbytes: spill.buffer(nbytes))
-        finally:
-            self.load.backend.trim()
+    def _reads_in_place(self, row_bytes: float) -> bool:
+        return isinstance(self._store, Cache) and is_wide(row_bytes, len(self.load.encoder.list_kinds))
 
-    def _check(self, rank_plan: RankPlan) -> None:
-        """Refuse at once a limit that no packing could meet. The map pass checks the real sizes."""
+    def _load(self) -> Store:
+        try:
+            self._store.open(self._stop, Limit(self._budget.limit, self._spill_dir))
+        finally:
+            self.load.trim()
+        return self._store
+
+    def _expect(self, rank_plan: RankPlan) -> None:
+        """Refuse at once a limit that no packing could meet. The real sizes are checked as they become known."""
         encoder, rows = self.load.encoder, rank_plan.sizes(range(1))[0]
         least = encoder.guess.row_bytes if encoder.guess_is_complete else 0
         # Long windows pack to a quarter, but their batches must fit too.
         least = max(least, sum(slot.width * slot.itemsize for slot in encoder.guess.slots if slot.straight))
         self._budget.check_batch(rows, rows * (least + BUCKET_INDEX_BYTES))
+        with self._lock:
+            self._stop.check()
+            self._spills.announce(rank_plan)
 
-    def _map(self, loaded: StoredTable, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
-        with self._spills.take() as spill:
-            mapper = Mapper(self.load.backend, loaded, self._budget_for(rank_plan), self._settings.num_reducers)
-            mapped = mapper.map(rank_plan, spill, stop)
-        weakref.finalize(mapped, self._spills.give_back, spill).atexit = False
-        return mapped
+    def _map(self, loaded: Store, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
+        table, budget, least = loaded.table, self._budget_for(rank_plan), self._settings.num_reducers
+        if self._reads_in_place(table.row_bytes):
+            cuts = bucket_steps(rank_plan, budget.bucket_rows(table, rank_plan.place(rank_plan.steps)), least)
+            in_place = DiskReader(self.load, loaded, rank_plan, budget.max_bucket_bytes, budget.check_batch)
+            return MappedEpoch.in_turn(rank_plan, partial(in_place.buckets, cuts))
+        deal = Deal.of(table, rank_plan, self._spills.ranks(rank_plan), budget, least)
+        with self._spills.for_pass(rank_plan, deal, len(deal.tasks(table)), stop).closed_on_failure() as workspace:
+            deal, board = Deal(*workspace.terms), workspace.board
+            loaded.read(partial(self._complete, rank_plan, deal, workspace, stop))
+            outputs = MapOutputs(table, workspace, [one for task in deal.tasks(table) for one in board.result(task)])
+            coarse = dict(enumerate(deal.steps(rank_plan), deal.ranks.index(rank_plan.rank) * deal.coarse_buckets))
+            reader = BucketReader(self.load, rank_plan, budget, outputs, coarse, self._spills.for_split)
+            reader.prepare(stop)
+        self._spills.retire_with(reader, workspace)
+        return MappedEpoch.in_turn(rank_plan, reader.buckets)
+
+    def _complete(self, rank_plan: RankPlan, deal: Deal, workspace: Workspace, stop: Stop, table: StoredTable) -> None:
+        """Take tasks of the map pass until this rank and the others have done them all."""
+        mapper = Mapper(self.load.host, table, self._budget_for(rank_plan), rank_plan, deal, workspace)
+
+        def work(tasks: Iterator[int]) -> None:
+            for task in tasks:
+                self._spills.close_retired()
+                workspace.board.finish(task, mapper.map(task, stop))
+
+        workspace.board.complete(deal.tasks(table), work, stop)
+        self._spills.close_retired()

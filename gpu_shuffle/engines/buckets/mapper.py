@@ -1,144 +1,130 @@
-"""One epoch's map pass, which writes the table's rows to buckets, and the reading of those buckets."""
+"""One epoch's map pass, which the ranks of a machine make together, on the host."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gpu_shuffle.backends.blocks import take
+from gpu_shuffle.backends.cpu.scattering import UNWANTED, Indices
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.common import dtypes
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.engines.base import Bucket
-from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, MAPPER_INDEX_BYTES, Budget
-from gpu_shuffle.engines.reducers import bucket_bounds, bucket_steps, reduce_bucket
-from gpu_shuffle.engines.scheduler import MappedEpoch
+from gpu_shuffle.engines.buckets.budget import Budget
+from gpu_shuffle.engines.buckets.keys import Keys
+from gpu_shuffle.engines.reducers import bucket_count, even_cuts
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.rows import Array, Block, offsets_of
-from gpu_shuffle.storage.bucket_writer import BucketWriter
-from gpu_shuffle.storage.buffers import SpillBuffer, SpillFile, as_bytes
-from gpu_shuffle.storage.tables import StoredTable, read_array
+from gpu_shuffle.rows import Block
+from gpu_shuffle.storage.map_outputs import KeyedBlock, write_output
+from gpu_shuffle.storage.sharing.workspace import Address, Workspace
+from gpu_shuffle.storage.tables import StoredTable
 
-_LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
-
-
-@dataclass(frozen=True)
-class _Spilled:
-    steps: range
-    rows: int
-    buffers: Sequence[SpillBuffer]
-    """The low 32 bits of each row's place; the words; then each list's lengths and values."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.size for buffer in self.buffers[1:]) + self.rows * BUCKET_INDEX_BYTES
+# A disk reads small segments at a fraction of its speed. Below the first size a second level costs less.
+_LEAST_SEGMENT_BYTES, _COARSE_SEGMENT_BYTES = 16 << 10, 64 << 10
+_FEW_SEGMENTS = 4096  # So few cost little, however small.
+_MAX_PLACES = 2**31  # In a bucket, with room for uneven ones: places have 32 bits.
+_MAX_TASKS = 256
+_DENSE = 0.75  # A block of which that share is wanted is sorted as it is.
+_LIST_SLACK = 1.25
 
 
-@dataclass(frozen=True)
+class Deal(NamedTuple):
+    """The terms of a map pass, as JSON values."""
+
+    ranks: Sequence[int]
+    """Those that it serves."""
+    buckets: int
+    """For each of them."""
+    coarse_buckets: int
+    """Those that the pass writes. If they are fewer, each rank splits its own again."""
+    task_rows: int
+
+    @classmethod
+    def of(
+        cls, table: StoredTable, rank_plan: RankPlan, ranks: Sequence[int], budget: Budget, least: int | None
+    ) -> "Deal":
+        rows = rank_plan.place(rank_plan.steps)
+        buckets = bucket_count(rank_plan, budget.bucket_rows(table, rows), least)
+        dealt_rows, everyones = rows * len(ranks), buckets * len(ranks)
+        output_rows = budget.mapper_rows(table, everyones, dense=_is_dense(table, dealt_rows))
+        output_bytes, outputs, coarse = output_rows * (table.row_bytes + 4), dealt_rows / output_rows, buckets
+        if output_bytes < everyones * _LEAST_SEGMENT_BYTES and outputs * everyones > _FEW_SEGMENTS:
+            coarse = round(max(output_bytes / _COARSE_SEGMENT_BYTES, math.sqrt(everyones)) / len(ranks))
+            coarse = min(buckets, max(coarse, -(-rows // _MAX_PLACES)))
+        # The source rows that fill an output, and so many of those that tasks stay few.
+        filling = max(output_rows, output_rows * table.num_rows // dealt_rows * (not _is_dense(table, dealt_rows)))
+        return cls(ranks, buckets, coarse, filling * -(-table.num_rows // (filling * _MAX_TASKS)))
+
+    def tasks(self, table: StoredTable) -> range:
+        return range(-(-table.num_rows // self.task_rows))
+
+    def steps(self, rank_plan: RankPlan) -> list[list[range]]:
+        """The buckets of each coarse one."""
+        buckets = even_cuts(rank_plan.steps, self.buckets)
+        return [buckets[own.start : own.stop] for own in even_cuts(self.buckets, self.coarse_buckets)]
+
+
+def _is_dense(table: StoredTable, dealt_rows: int) -> bool:
+    return _DENSE * table.num_rows <= dealt_rows <= table.num_rows
+
+
 class Mapper:
-    backend: Backend
-    table: StoredTable
-    budget: Budget
-    min_buckets: int | None
+    def __init__(
+        self, host: Backend, table: StoredTable, budget: Budget, rank_plan: RankPlan, deal: Deal, workspace: Workspace
+    ) -> None:
+        self._host, self._table, self._plan, self._workspace = host, table, rank_plan.plan, workspace
+        self._task_rows, self._keys = deal.task_rows, Keys(rank_plan, deal.ranks)
+        self._bounds = self._keys.bounds([range(own[0].start, own[-1].stop) for own in deal.steps(rank_plan)])
+        rows = budget.mapper_rows(table, deal.buckets * len(deal.ranks), dense=_is_dense(table, self._keys.count))
+        self._limits = rows, int(_LIST_SLACK * rows * table.row_bytes)
+        """A block's rows, and the bytes of its lists."""
 
-    def map(self, rank_plan: RankPlan, spill: SpillFile, stop: Stop) -> MappedEpoch:
-        row_bytes = _with_overhead(self._row_bytes, BUCKET_INDEX_BYTES)
-        target = self.budget.bucket_bytes(row_bytes * rank_plan.place(rank_plan.steps))
-        max_rows = int(target * (_LIST_HEADROOM if self.table.lists else 1) / row_bytes)
-        while True:
-            spill.rewind()
-            buckets = self._write(rank_plan, bucket_steps(rank_plan, max_rows, self.min_buckets), spill, stop)
-            largest = max(buckets, key=lambda bucket: bucket.nbytes)
-            if len(largest.steps) == 1:
-                self.budget.check_batch(largest.rows, largest.nbytes)
-            if largest.nbytes <= self.budget.max_bucket_bytes:
-                return MappedEpoch(rank_plan, [partial(self._reduce, rank_plan, bucket) for bucket in buckets])
-            # The order put long lists together, which shows only now.
-            max_rows = int(largest.rows * _LIST_HEADROOM * self.budget.max_bucket_bytes / largest.nbytes)
-            del buckets, largest
+    def map(self, task: int, stop: Stop) -> list[Address]:
+        """The outputs that one task's source rows make."""
+        rows = range(self._table.num_rows)[task * self._task_rows :][: self._task_rows]
+        outputs, parts = list[Address](), list[KeyedBlock]()
+        max_rows, max_list_bytes = self._limits
+        for part in self._parts(rows, stop):
+            parts.append(part)
+            del part
+            held_rows, list_bytes = np.sum([(len(one), one.nbytes - one.words.nbytes) for one, _ in parts], axis=0)
+            if held_rows >= _DENSE * max_rows or list_bytes >= max_list_bytes / 2:
+                outputs.append(write_output(self._host, self._workspace, parts, self._bounds))
+                parts.clear()
+        return [*outputs, write_output(self._host, self._workspace, parts, self._bounds)] if parts else outputs
 
-    @property
-    def _row_bytes(self) -> float:
-        return self.table.nbytes / self.table.num_rows
-
-    def _write(self, rank_plan: RankPlan, steps: Sequence[range], spill: SpillFile, stop: Stop) -> list[_Spilled]:
-        backend, bounds = self.backend, bucket_bounds(rank_plan, steps)
-        buckets = [self._bucket(*pair, spill) for pair in zip(steps, np.diff(bounds).tolist(), strict=True)]
-        writers = [
-            BucketWriter(spill, buffers) for buffers in zip(*(bucket.buffers for bucket in buckets), strict=True)
-        ]
-        # A block is in memory twice: as read, and grouped by bucket.
-        room = self.budget.mapper_bytes(len(buckets), rank_plan.schedule.batching.world_size)
-        max_rows = max(1, int(room / _with_overhead(2 * self._row_bytes, MAPPER_INDEX_BYTES)))
-        max_list_bytes = room // 2
-        blocks, first = self.table.blocks(backend, max_rows, max_list_bytes), 0
-        while first < self.table.num_rows:
+    def _parts(self, rows: range, stop: Stop) -> Iterator[KeyedBlock]:
+        host, first = self._host, rows.start
+        for block in self._table.blocks(host, rows, *self._limits):
             stop.check()
-            with backend.background():
-                block = next(blocks)
-                rows, places = rank_plan.places_of(backend, first, first + len(block))
-                for some in _within_limits(backend, block, rows, max_rows, max_list_bytes):
-                    order, counts = backend.group(places[some], bounds)
-                    self._append(writers, take(backend, block, rows[some][order]), places[some][order], counts)
-                first += len(block)
-                del block, rows, places
-        for writer in writers:
-            writer.finish()
-        return buckets
-
-    def _reduce(self, rank_plan: RankPlan, bucket: _Spilled, stop: Stop) -> Bucket:
-        backend, table = self.backend, self.table
-        places, words, *lists = bucket.buffers
-        with backend.background():
-            arrays = [
-                read_array(backend, places, np.uint32, [places.size // 4]),
-                read_array(backend, words, np.uint64, [bucket.rows, table.layout.words]),
-            ]
-            for (kind, _, _), lengths, values in zip(table.lists, lists[::2], lists[1::2], strict=True):
-                offsets = offsets_of(read_array(backend, lengths, np.int64, [bucket.rows]))
-                shape = [int(offsets[-1]), *kind.shape]
-                arrays += [read_array(backend, values, dtypes.carrier(kind.dtype), shape), offsets]
-            low_bits, *uploaded = backend.upload_all(arrays)
-            places = (low_bits - np.uint32(rank_plan.place(bucket.steps.start) % 2**32)).astype(np.int64)
-            block = Block.from_arrays(table.layout, uploaded, table.warnings)
-            return reduce_bucket(backend, rank_plan, bucket.steps, block, places)
-
-    def _bucket(self, steps: range, rows: int, spill: SpillFile) -> _Spilled:
-        row_bytes: list[float] = [4, self.table.layout.row_bytes]
-        for part in self.table.lists:
-            row_bytes += [8, part.values.size / self.table.num_rows]
-        return _Spilled(steps, rows, [spill.buffer(int(rows * size)) for size in row_bytes])
-
-    def _append(self, writers: Sequence[BucketWriter], block: Block, places: Array, counts: Array) -> None:
-        download, ends = self.backend.download, offsets_of(counts)
-        columns = [(download(places.astype(np.uint32)), ends), (download(block.words), ends)]
-        for values, offsets in block.lists:
-            on_host = download(offsets)
-            columns += [(np.diff(on_host), ends), (download(values), on_host[ends])]
-        for writer, (array, cuts) in zip(writers, columns, strict=True):
-            data = as_bytes(array)
-            writer.append(data, cuts * (len(data) // max(1, len(array))))
+            own, keys = self._plan.positions_of(host, first, first + len(block))
+            first += len(block)
+            self._keys.replace_positions(keys)
+            each_once = len(own) == len(block) and bool((own[1:] > own[:-1]).all())
+            if each_once and np.count_nonzero(keys != UNWANTED) >= _DENSE * len(block):
+                del own
+                yield KeyedBlock(block, keys)
+            else:
+                wanted = np.flatnonzero(keys != UNWANTED)
+                own, keys = own[wanted], keys[wanted]
+                for some in _within_limits(host, block, own, *self._limits):
+                    yield KeyedBlock(take(host, block, own[some]), keys[some])
+            del block, keys
 
 
-def _with_overhead(row_bytes: float, index_bytes: int) -> float:
-    """A narrow row's indices leave allocators some slack, since few are there at once. A wide row's do not."""
-    return row_bytes + max(index_bytes, row_bytes / 3)
-
-
-def _within_limits(backend: Backend, block: Block, rows: Array, max_rows: int, max_list_bytes: int) -> Iterator[slice]:
+def _within_limits(host: Backend, block: Block, rows: Indices, max_rows: int, max_list_bytes: int) -> Iterator[slice]:
     """Runs of `rows` small enough to copy at once; an order may repeat a block's rows many times over."""
     first = 0
     while first < len(rows):
         count = min(max_rows, len(rows) - first)
-        while count > 1 and _list_bytes(backend, block, rows[first : first + count]) > max_list_bytes:
+        while count > 1 and _list_bytes(host, block, rows[first : first + count]) > max_list_bytes:
             count //= 2
         yield slice(first, first + count)
         first += count
 
 
-def _list_bytes(backend: Backend, block: Block, rows: Array) -> int:
+def _list_bytes(host: Backend, block: Block, rows: Indices) -> int:
     return sum(
-        int(backend.list_offsets(offsets, rows)[1][-1]) * (values.nbytes // max(1, len(values)))
+        int(host.list_offsets(offsets, rows)[1][-1]) * (values.nbytes // max(1, len(values)))
         for values, offsets in block.lists
     )

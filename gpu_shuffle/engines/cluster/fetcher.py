@@ -15,7 +15,7 @@ from gpu_shuffle.engines.base import Bucket
 from gpu_shuffle.engines.cluster import tasks
 from gpu_shuffle.engines.cluster.client import ClusterClient
 from gpu_shuffle.engines.cluster.shards import Shards
-from gpu_shuffle.engines.reducers import bucket_steps, reduce_bucket
+from gpu_shuffle.engines.reducers import bucket_steps, reduce_bucket, rows_of
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Block, DeferredWarning, Layout, Lists
 from gpu_shuffle.rows.layout import common_layout
@@ -60,13 +60,12 @@ class Fetcher:
     def fetch(self, rank_plan: RankPlan, steps: range, stop: Stop) -> Bucket:
         backend, bounds = self.backend, self.shards.bounds
         with backend.background():
-            runs = [rank_plan.rows(backend, run) for run in rank_plan.cut(steps, rank_plan.plan.size)]
-            rows = runs[0] if len(runs) == 1 else backend.xp.concatenate(runs)
+            rows = rows_of(backend, rank_plan, steps)
             places, counts = backend.group(rows, bounds)
             grouped = np.split(backend.download(rows[places]), np.cumsum(counts)[:-1])
         narrow = np.int32 if np.diff(bounds).max() < 2**31 else np.int64
         wanted = [(rows - first).astype(narrow) for rows, first in zip(grouped, bounds, strict=False)]
-        del runs, rows, grouped
+        del rows, grouped
         sent = self.shards.take(wanted, rank_plan.rank, self.receiver, stop)
         # Device memory would return to the serving stream, so it is held until this stream has read it.
         borrowed = [one for one in sent if one[-1] != "cpu"]

@@ -29,8 +29,8 @@ class RunningCluster(Scheduler[Fetcher]):
     _cluster: ClusterClient
 
     def __init__(self, load: Load, settings: ReducingEngine, client: Any) -> None:
-        super().__init__(load, settings, _AHEAD)
-        self._client, self._held = client, ExitStack()
+        super().__init__(load, _AHEAD, settings.max_concurrent_epochs)
+        self._settings, self._client, self._held = settings, client, ExitStack()
         self._shards: Shards | None = None
 
     def start(self) -> Future[Fetcher]:
@@ -81,7 +81,7 @@ class RunningCluster(Scheduler[Fetcher]):
 
     def _map(self, loaded: Fetcher, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
         buckets = loaded.buckets(rank_plan, self._settings.num_reducers)
-        return MappedEpoch(rank_plan, [partial(loaded.fetch, rank_plan, steps) for steps in buckets])
+        return MappedEpoch(rank_plan, lambda own: (partial(loaded.fetch, rank_plan, steps, own) for steps in buckets))
 
     def _warn_of_tcp(self, fetcher: Fetcher) -> None:
         cluster = self._cluster

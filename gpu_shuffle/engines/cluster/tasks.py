@@ -66,9 +66,7 @@ def load_shard(name: str, encoder: bytes, description: str, for_gpu: bool, worke
     load = Load(Scan(description, (), (), pickle.loads(_pickled_fragments(name)), None), pickle.loads(encoder), backend)
     with _one_load_at_a_time:
         try:
-            loaded = list(load.blocks(NEVER))
-            with backend.background():
-                return wrap(blocks.concatenate(backend, loaded), backend.device)
+            return wrap(load.joined(NEVER), backend.device)
         finally:
             backend.trim()
 

@@ -20,6 +20,7 @@ from gpu_shuffle.common.digests import digest
 from gpu_shuffle.sources.fragments import Fragment
 from gpu_shuffle.sources.opening import open_source, open_unless_costly
 from gpu_shuffle.sources.scan import Scan, Source
+from gpu_shuffle.sources.selection_cache import selected
 
 _STEP = 1 << 20
 
@@ -67,16 +68,14 @@ class _Whole:
 
 
 class _Split(Source):
+    reads_rows_to_open = True
+
     def __init__(self, whole: _Whole, seed: int, part: int) -> None:
         self._whole, self._seed, self._part = whole, seed, part
 
     def __repr__(self) -> str:
         source = self._whole.source
         return self._description(source) if isinstance(source, Scan) else f"part {self._part} of a split of {source!r}"
-
-    @property
-    def reads_rows_to_open(self) -> bool:
-        return isinstance(self._whole.source, Source)
 
     def _description(self, scan: Scan) -> str:
         return f"a split with {len(self._whole.draws(scan)[self._part]):,} rows of {scan.description}"
@@ -88,20 +87,24 @@ class _Split(Source):
         scan, backend = self._whole.open(cache_dir), gpu()
         draws = self._whole.draws(scan)[self._part]
         permutation = Permutation.keyed(scan.num_rows, self._seed, 0, "split")
-        fragments, first = [], 0
-        for fragment in scan.fragments:
-            on_device = backend if backend and fragment.decodes_on(backend) else None
-            fragments.append(
-                _drawn(fragment, Runs(first, fragment.num_rows, permutation=permutation), draws, on_device)
-            )
-            first += fragment.num_rows
+        starts = accumulate((fragment.num_rows for fragment in scan.fragments), initial=0)
+        firsts = {fragment.first_row: first for fragment, first in zip(scan.fragments, starts, strict=False)}
+
+        def draw(fragment: Fragment, gpu: Backend | None = None) -> Fragment:
+            rows = Runs(firsts[fragment.first_row], fragment.num_rows, permutation=permutation)
+            return _drawn(fragment, rows, draws, gpu if gpu and fragment.decodes_on(gpu) else None)
+
+        def draw_all() -> list[Fragment]:
+            return [drawn for fragment in scan.fragments if (drawn := draw(fragment, backend)).num_rows]
+
+        identity = scan.identity and digest(scan.identity, "split", self._seed, draws.start, draws.stop)
         return replace(
             scan,
             description=self._description(scan),
             shared=True,
             splits=(*scan.splits, (self._seed, draws.start, draws.stop)),
-            fragments=[fragment for fragment in fragments if fragment.num_rows],
-            identity=scan.identity and digest(scan.identity, "split", self._seed, draws.start, draws.stop),
+            fragments=selected(cache_dir, identity, scan.fragments, draw_all, draw),
+            identity=identity,
         )
 
 

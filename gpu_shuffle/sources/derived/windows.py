@@ -3,8 +3,9 @@
 import logging
 import os
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -121,7 +122,7 @@ class Windows(Source):
             with tempfile.TemporaryFile(dir=cache_dir) as stream:
                 found = self._write(scan, dtype, stream, cache_dir or Path(tempfile.gettempdir()))
                 return _TokenFile(os.dup(stream.fileno())), found
-        path = cache_dir / f"{key}.tokens"
+        path, entry = cache_dir / f"{key}.tokens", cache_dir / f"{key}.tokens.json"
 
         def write() -> dict[str, Any]:
             with caching.drafted(path) as draft:
@@ -131,11 +132,18 @@ class Windows(Source):
                     found = self._write(scan, dtype, stream, cache_dir)
                 return found | {"checksum": caching.checksum(draft)}
 
-        def verify(found: dict[str, Any]) -> None:
+        def has_size(found: dict[str, Any]) -> None:
+            caching.expect(f"the size of {path.name}", path.stat().st_size, found["count"] * dtype.itemsize)
+
+        def has_checksum(found: dict[str, Any]) -> None:
             caching.expect(f"the checksum of {path.name}", caching.checksum(path), found["checksum"])
 
-        found = caching.keep_json(cache_dir / f"{key}.tokens.json", write, verify)
-        return _TokenFile(os.open(path, os.O_RDONLY)), found
+        def verified() -> int:
+            caching.keep_json(entry, write, has_checksum)
+            return os.open(path, os.O_RDONLY)
+
+        found = caching.keep_json(entry, write, has_size)
+        return _TokenFile(os.open(path, os.O_RDONLY), verified), found
 
     def _write(self, scan: Scan, dtype: np.dtype[Any], stream: IO[bytes], folder: Path) -> dict[str, Any]:
         count, extremes = 0, []
@@ -167,9 +175,18 @@ class Windows(Source):
 class _TokenFile:
     """An open file of tokens, which threads and forks can read at once. It closes when dropped."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, open_verified: Callable[[], int] | None = None) -> None:
+        self._descriptor, self._open_verified, self._lock = descriptor, open_verified, threading.Lock()
         weakref.finalize(self, os.close, descriptor).atexit = False  # Threads may still read it at exit.
+
+    def verify(self) -> None:
+        """It is put off until windows are read, since they may all come from the cache of packed rows."""
+        with self._lock:
+            if self._open_verified:
+                verified = self._open_verified()
+                os.dup2(verified, self._descriptor, inheritable=False)
+                os.close(verified)
+                self._open_verified = None
 
     def __getitem__(self, span: slice) -> bytes:
         return os.pread(self._descriptor, span.stop - span.start, span.start)
@@ -187,9 +204,11 @@ class _Windows(Fragment):
 
     def __getstate__(self) -> dict[str, Any]:
         # The file has no name, or none on another machine, so a copy carries its own tokens.
+        self._verify()
         return vars(self) | {"tokens": self._bytes(0, self.stored_rows), "first_token": 0}
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
+        self._verify()
         for first in range(0, self.stored_rows, max_rows):
             stored = self._bytes(first, min(max_rows, self.stored_rows - first))
             tokens = np.frombuffer(stored, self.dtype).astype(np.int64)
@@ -204,6 +223,10 @@ class _Windows(Fragment):
 
     def fingerprint(self, types: Types) -> object:
         return digest_bytes(self._bytes(0, 1))
+
+    def _verify(self) -> None:
+        if isinstance(self.tokens, _TokenFile):
+            self.tokens.verify()
 
     def _bytes(self, first: int, rows: int) -> bytes:
         start = (self.first_token + first * self.length) * self.dtype.itemsize

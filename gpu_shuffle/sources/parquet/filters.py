@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types, checks, host
-from gpu_shuffle.common.digests import digest, digest_bytes
+from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.sources.fragments import DecodeRequest, Types
 from gpu_shuffle.sources.parquet import predicates, pruning
@@ -21,6 +22,7 @@ from gpu_shuffle.sources.parquet.predicates import Predicate
 from gpu_shuffle.sources.parquet.pruning import Condition, Mask
 from gpu_shuffle.sources.parquet.row_groups import RowGroup, distinct_schemas
 from gpu_shuffle.sources.scan import Scan
+from gpu_shuffle.sources.selection_cache import selected
 
 _OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=", "in", "not in")
 _FORM = 'filters must be a list of (column, operator, value), such as [("month", ">", 6)], or a list of such lists'
@@ -47,29 +49,38 @@ class Filters:
 
         return str([[f"{c.column} {c.operator} {shown(c.value)}" for c in all_of] for all_of in self._alternatives])
 
-    def apply(self, scan: Scan, backend: Backend | None, *, for_cache: bool) -> Scan:
+    def key(self) -> list[Any]:
+        """Unlike its text, it tells a value from one of another type or precision."""
+
+        def exact(value: Any) -> object:
+            return sorted(map(repr, value)) if isinstance(value, list) else repr(value)
+
+        return [[(c.column, c.operator, exact(c.value)) for c in all_of] for all_of in self._alternatives]
+
+    def apply(self, scan: Scan, backend: Backend | None, cache_dir: Path | None) -> Scan:
         """`scan` must be of whole row groups."""
         columns = [condition.column for conditions in self._alternatives for condition in conditions]
         # Folders go first, so that the files in those that are left out need not agree with the rest.
         keys = [name for name in columns if all(name in group.parent.constants for group in _groups(scan))]
-        for names in (keys, columns):
-            if names and scan.fragments:
-                scan = _narrowed(scan, self._search(scan, names, backend, by_rows=names is columns))
-        rows: object = str(self)
-        if for_cache or backend is None:  # Caches are named by the rows, whose bits must then come to the host.
-            rows = [(one.first_row, one.selection and digest_bytes(one.selection.bits)) for one in scan.fragments]
+        if keys:
+            scan = self._narrowed(scan, keys, _Search.by_folders)
+        if scan.fragments:
+            key = scan.identity and (scan.identity, self.key())
+            scan = self._narrowed(scan, columns, lambda search: search.by_rows_or_cache(backend, cache_dir, key))
+        rows: object = self.key()
+        if cache_dir or backend is None:  # Caches are named by the rows, whose bits must then come to the host.
+            rows = [(one.first_row, one.selection and one.selection.digest) for one in scan.fragments]
         identity = scan.identity and digest(scan.identity, "filtered", rows)
         return replace(scan, description=f"{scan.description} after its filters", identity=identity, filters=str(self))
 
-    def _search(self, scan: Scan, names: list[str], backend: Backend | None, *, by_rows: bool) -> list[RowGroup]:
+    def _narrowed(self, scan: Scan, names: list[str], find: Callable[["_Search"], list[RowGroup]]) -> Scan:
         types = {name: scan.type_of(name) for name in names}
         alternatives = [
             [typed(condition, types[condition.column]) for condition in conditions if condition.column in types]
             for conditions in self._alternatives
         ]
         try:
-            search = _Search(_groups(scan), types, alternatives)
-            return search.by_rows(backend) if by_rows else search.by_folders()
+            return _with_only(scan, find(_Search(_groups(scan), types, alternatives)))
         except (pa.ArrowException, TypeError, OverflowError) as error:
             shown = ", ".join(f"{name} is {type}" for name, type in types.items())
             raise ValueError(
@@ -82,7 +93,7 @@ def _groups(scan: Scan) -> list[RowGroup]:
     return cast(list[RowGroup], scan.fragments)
 
 
-def _narrowed(scan: Scan, groups: list[RowGroup]) -> Scan:
+def _with_only(scan: Scan, groups: list[RowGroup]) -> Scan:
     """With only these row groups, and only their files' columns."""
     schemas = distinct_schemas(group.parent for group in groups)
     visible = {name for _, schema in schemas for name in schema.names}
@@ -102,6 +113,10 @@ class _Search:
 
     def by_folders(self) -> list[RowGroup]:
         return [self._groups[index] for index in self._possible(lambda c: pruning.by_folders(self._groups, c))]
+
+    def by_rows_or_cache(self, backend: Backend | None, cache_dir: Path | None, key: object) -> list[RowGroup]:
+        every = partial(self.by_rows, backend)
+        return selected(cache_dir, key, self._groups, every, lambda group: self._filter([], group).group)
 
     def by_rows(self, backend: Backend | None) -> list[RowGroup]:
         groups, types = self._groups, self._types

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from gpu_shuffle.sources import schemas
 from gpu_shuffle.sources.files.base import File, Span
-from gpu_shuffle.sources.fragments import Fragment, Types, counted
+from gpu_shuffle.sources.fragments import DecodeRequest, Fragment, PageLimit, Piece, Types, counted
 from gpu_shuffle.sources.frames.in_memory import named_ranges
-from gpu_shuffle.sources.parquet import footers, int96
+from gpu_shuffle.sources.parquet import column_sets, footers, int96
 from gpu_shuffle.sources.parquet.leaves import StoredSchemas
 from gpu_shuffle.sources.statistics import Statistics, chunk_statistics, constant_statistics
 
@@ -81,6 +81,8 @@ def distinct_schemas(files: Iterable[ParquetFile]) -> list[tuple[str, pa.Schema]
 
 
 class RowGroup(Fragment):
+    page_limit: PageLimit | None = None
+
     def __init__(self, parent: ParquetFile, index: int) -> None:
         self.parent, self.index = parent, index
         self.stored_rows, self.where = parent.group_rows[index], parent.file.name
@@ -88,10 +90,13 @@ class RowGroup(Fragment):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_metadata"}
 
+    def decode(self, request: DecodeRequest) -> Iterator[Piece]:
+        return Fragment.decode(self.replace(page_limit=request.page_limit), request)
+
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         added, done = [name for name in names if name in self.parent.added_types], 0
         in_file = [name for name in names if name not in added]
-        for count, found in counted(self._read_file, in_file, self.stored_rows, max_rows):
+        for count, found in counted(self._read_within_limit, in_file, self.stored_rows, max_rows):
             piece = dict(found)
             for name in added:
                 if name in self.parent.constants:
@@ -157,6 +162,13 @@ class RowGroup(Fragment):
 
     def _range(self, name: str) -> range:
         return self.parent.ranges[name][self.parent.first_rows[self.index] :][: self.stored_rows]
+
+    def _read_within_limit(self, names: list[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
+        if limit := self.page_limit:
+            sizes = {name: sum(map(column_sets.page_bytes, self._chunks(name))) for name in names}
+            if len(sets := column_sets.column_sets(sizes, limit.nbytes)) > 1:
+                return column_sets.read_by_sets(partial(self._read_file, max_rows=max_rows), sets, limit.folder)
+        return self._read_file(names, max_rows)
 
     def _read_file(self, names: list[str], max_rows: int) -> Iterator[dict[str, pa.Array]]:
         columns = {name: column for name in names if (column := self.parent.stored.column(name))}

@@ -16,7 +16,7 @@ from gpu_shuffle.sources.parquet.filters import Filters
 from gpu_shuffle.sources.parquet.footers import SUFFIXES
 from gpu_shuffle.sources.parquet.leaves import StoredSchemas
 from gpu_shuffle.sources.parquet.row_groups import ParquetFile, distinct_schemas
-from gpu_shuffle.sources.scan import Scan
+from gpu_shuffle.sources.scan import Scan, Source
 
 _FOOTER_REQUESTS = 16
 
@@ -47,6 +47,14 @@ class Parquet(FileSource):
         return self.open_for(lambda: None, cache_dir)
 
     def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
+        scan = self._unfiltered(cache_dir)
+        return self._filters.apply(scan, gpu(), cache_dir) if self._filters and scan.fragments else scan
+
+    def open_unless_costly(self) -> Scan | Source:
+        scan = self._unfiltered(None)
+        return _ToFilter(scan, self._filters) if self._filters and scan.fragments else scan
+
+    def _unfiltered(self, cache_dir: Path | None) -> Scan:
         listed = list_files(self._paths, self._storage_options, tables=self.reads_tables)
         partitions = hive.partition_values([folders for _, folders in listed])
         threads = 0 if all(file.is_local for file, _ in listed) else _FOOTER_REQUESTS
@@ -62,13 +70,28 @@ class Parquet(FileSource):
         files = [file for file in every if any(file.group_rows)]  # One with no rows may have any schema, or none.
         schemas = distinct_schemas(files)
         versions = [(file.file.name, file.file, file.footer_digest) for file in every]
-        scan = Scan(
+        return Scan(
             description=self._description,
             names=tuple(dict.fromkeys(name for _, schema in schemas for name in visible_names(schema))),
             schemas=schemas,
             fragments=numbered(DeviceRowGroup(file, index) for file in files for index in range(len(file.group_rows))),
             identity=identify(cache_dir, "Parquet", versions, [folders for _, folders in listed]),
         )
-        if self._filters and scan.fragments:
-            return self._filters.apply(scan, gpu(), for_cache=cache_dir is not None)
-        return scan
+
+
+class _ToFilter(Source):
+    """Files whose footers have been read. Their rows are filtered when first wanted, and only once."""
+
+    reads_rows_to_open = True
+
+    def __init__(self, scan: Scan, filters: Filters) -> None:
+        self._scan, self._filters = scan, filters
+        self._filtered: dict[Path | None, Scan] = {}
+
+    def __repr__(self) -> str:
+        return f"{self._scan.description} after its filters"
+
+    def open(self, cache_dir: Path | None = None) -> Scan:
+        if cache_dir not in self._filtered:
+            self._filtered[cache_dir] = self._filters.apply(self._scan, None, cache_dir)
+        return self._filtered[cache_dir]

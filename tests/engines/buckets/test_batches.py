@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
-from gpu_shuffle.engines.buckets.mapper import Mapper
+from gpu_shuffle.engines.buckets.reader import BucketReader
 from tests.support import data
 
 ORDERS = {
@@ -62,14 +62,13 @@ def test_a_cache_gives_the_same_batches_when_built_and_when_read(source, tmp_pat
 
 def test_an_order_that_piles_up_long_lists_still_keeps_buckets_within_the_limit(tmp_path, device, monkeypatch):
     lists = pa.array([np.full(2000 if i < 2 else 1, i) for i in range(400)])
-    source, limit, sizes, map_epoch = data.write(tmp_path, {"lists": lists}), 600_000, [], Mapper.map
+    source, limit, sizes, reduce = data.write(tmp_path, {"lists": lists}), 600_000, [], BucketReader._reduce
 
-    def watched(*arguments):
-        mapped = map_epoch(*arguments)
-        sizes.extend(reducer.args[-1].nbytes for reducer in mapped.reducers)
-        return mapped
+    def watched(self, segments, steps):
+        sizes.append(segments.nbytes)
+        return reduce(self, segments, steps)
 
-    monkeypatch.setattr(Mapper, "map", watched)
+    monkeypatch.setattr(BucketReader, "_reduce", watched)
     index = np.concatenate([np.arange(400), np.arange(40) % 2])
     options = {"columns": {"lists": gs.Ragged("lists")}, "order": gs.Custom(lambda *_: index)}
     with gs.Loader(source, 4, device=device, engine=gs.Buckets(memory_limit=limit), **options) as loader:

@@ -12,29 +12,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.backends.cpu.backend import CpuBackend
-from gpu_shuffle.engines.buckets.mapper import Mapper
+from gpu_shuffle.engines.buckets.engine import _RunningBuckets
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
-from gpu_shuffle.storage.bucket_writer import BucketWriter
-from gpu_shuffle.storage.buffers import SpillFile
 from tests.support import data
+from tests.support.watching import open_files
 
 PATIENCE = 60
-
-
-def open_files(folder, process="self"):
-    found = []
-    for link in Path(f"/proc/{process}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if os.readlink(link).startswith(str(folder)):
-                found.append(link)
-    return found
 
 
 @pytest.fixture
@@ -54,7 +43,7 @@ def make(tmp_path, spill):
 @pytest.fixture
 def dealing(monkeypatch):
     """Records map passes. That of an epoch in `held` waits until it is cancelled."""
-    deal, changed = Mapper.map, threading.Condition()
+    deal, changed = _RunningBuckets._map, threading.Condition()
 
     class Record:
         def __init__(self):
@@ -66,18 +55,23 @@ def dealing(monkeypatch):
 
     record = Record()
 
-    def watched(self, rank_plan, spill, stop):
+    def watched(self, loaded, rank_plan, stop):
         with changed:
             record.begun.append(rank_plan.epoch)
             changed.notify_all()
         assert rank_plan.epoch not in record.held or stop.wait(PATIENCE)
-        dealt = deal(self, rank_plan, spill, stop)
+        dealt = deal(self, loaded, rank_plan, stop)
+        buckets = 1
+        for reducer in dealt.reducers(stop):
+            if reducer().steps.stop == rank_plan.steps:
+                break
+            buckets += 1
         with changed:
-            record.buckets[rank_plan.epoch] = len(dealt.reducers)
+            record.buckets[rank_plan.epoch] = buckets
             changed.notify_all()
         return dealt
 
-    monkeypatch.setattr(Mapper, "map", watched)
+    monkeypatch.setattr(_RunningBuckets, "_map", watched)
     return record
 
 
@@ -108,7 +102,7 @@ def test_num_reducers_is_a_minimum(make, dealing):
     list(make(num_reducers=7, max_concurrent_epochs=1))
     assert dealing.buckets[0] == 7
     list(make(num_reducers=7, max_concurrent_epochs=1, memory_limit="200kB"))
-    assert dealing.buckets[0] == 29  # An eighth of the limit holds 7 of the 200 batches, at 32 bytes a row.
+    assert dealing.buckets[0] == 40  # A bucket holds 5 of the 200 batches, at 32 bytes a row.
 
 
 def test_files_are_decoded_once_and_a_large_row_group_in_parts(make, monkeypatch):
@@ -193,10 +187,11 @@ def test_a_file_that_changes_before_it_is_decoded_is_named(make, tmp_path, chang
     early, late = make(), make()
     expected = data.batches(early)
     change(tmp_path / "data" / "part-2.parquet")
-    with pytest.raises(OSError, match=rf"part-2\.parquet was {said}"):
-        list(late)
     early.set_epoch(0)
     assert data.batches(early) == expected
+    early.close()  # Or the other would share its table.
+    with pytest.raises(OSError, match=rf"part-2\.parquet was {said}"):
+        list(late)
 
 
 def test_a_limit_too_small_says_what_would_do(make):
@@ -234,56 +229,6 @@ def test_open_files_stay_bounded_with_10_000_inputs_and_2_000_buckets(tmp_path, 
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert dealing.buckets[0] == 2000
-
-
-@pytest.mark.parametrize("allowance", [0, 3000, 10**9])
-def test_buffers_that_share_a_spill_file_read_back_from_any_offset(tmp_path, allowance):
-    rng = np.random.default_rng(0)
-    spill = SpillFile(tmp_path, allowance, lambda _: None)
-    buffers = {spill.buffer(expected): bytearray() for expected in (0, 10, 2000)}
-    for _ in range(30):
-        for buffer, written in buffers.items():
-            piece = rng.integers(0, 256, rng.integers(0, 300), np.uint8)
-            buffer.append(piece)
-            written.extend(piece.tobytes())
-    for buffer, written in buffers.items():
-        for first, stop in [(0, len(written)), *np.sort(rng.integers(0, len(written), (20, 2))).tolist()]:
-            buffer.read_into(target := np.empty(stop - first, np.uint8), first)
-            assert target.tobytes() == written[first:stop]
-    assert spill.held <= allowance
-
-
-@pytest.mark.parametrize("allowance", [0, 3000, 10**9])
-def test_a_bucket_writer_gives_each_buffer_its_pieces(tmp_path, allowance):
-    rng, spilled = np.random.default_rng(0), []
-    spill = SpillFile(tmp_path, allowance, spilled.append)
-    buffers = {spill.buffer(expected): bytearray() for expected in (0, 10, 2000, 10_000)}
-    writer = BucketWriter(spill, list(buffers))
-    for _ in range(40):
-        cuts = np.cumsum([0, *(rng.integers(0, 300, 4) * rng.integers(0, 2, 4))])
-        writer.append(pieces := rng.integers(0, 256, cuts[-1], np.uint8), cuts)
-        for written, piece in zip(buffers.values(), np.split(pieces, cuts[1:-1]), strict=True):
-            written.extend(piece.tobytes())
-    writer.finish()
-    for buffer, written in buffers.items():
-        buffer.read_into(target := np.empty(buffer.size, np.uint8))
-        assert target.tobytes() == written
-    if not allowance:
-        assert sum(spilled) == sum(map(len, buffers.values()))
-
-
-def test_a_bucket_writer_writes_to_no_file_that_took_its_closed_spill_files_descriptor(tmp_path):
-    spill, piece = SpillFile(tmp_path, 0, lambda _: None), (np.ones(8, np.uint8), np.array([0, 8]))
-    writer = BucketWriter(spill, [spill.buffer(100)])
-    writer.append(*piece)
-    number = spill.descriptor()
-    with open(tmp_path / "other", "wb") as other:
-        spill.close()
-        os.dup2(other.fileno(), number)
-        with pytest.raises(OSError, match="could not write"):
-            writer.append(*piece)
-        os.close(number)
-    assert (tmp_path / "other").read_bytes() == b""
 
 
 def test_large_batches_are_gathered_only_one_ahead(tmp_path, monkeypatch):

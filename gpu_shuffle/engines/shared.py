@@ -1,0 +1,194 @@
+"""The engine that keeps one packed table in host memory for all the ranks of a machine."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_shuffle.backends.blocks import take
+from gpu_shuffle.backends.protocol import HostRows
+from gpu_shuffle.common.checks import readable_bytes
+from gpu_shuffle.common.threads import Stop, result_if_ready
+from gpu_shuffle.engines.base import Bucket, Engine, RunningEngine, Upcoming, Usage
+from gpu_shuffle.engines.in_place import DiskReader, is_wide
+from gpu_shuffle.engines.reducers import bucket_steps, reduce_bucket, rows_of
+from gpu_shuffle.engines.scheduler import MappedEpoch, Scheduler
+from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.rows import Block
+from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.loading import Load
+from gpu_shuffle.storage.sharing.workspace import Room
+from gpu_shuffle.storage.stores import Store, UnnamedStore
+from gpu_shuffle.storage.tables import StoredTable
+
+_BUCKET_BYTES = 32 << 20
+_BUCKETS_IN_MEMORY = 64
+_INDEX_BYTES = 32  # For each row of a bucket: its number, before and after sorting, its place, and the index.
+
+
+@dataclass(frozen=True)
+class Shared(Engine):
+    """Keeps one copy of the packed rows in host memory, which the ranks of a machine build together and all read.
+
+    A GPU gathers its rows from there, so they need not fit in its own memory.
+    """
+
+    def open(self, load: Load) -> RunningEngine[Store]:
+        store = Cache.of(load) or memory_store(load)
+        from_disk = isinstance(store, Cache) and is_read_from_disk(load)
+        if load.backend.device == "cpu" and not from_disk:
+            return RunningMapped(load, store)
+        return _RunningFetcher(load, store, from_disk=from_disk)
+
+
+def memory_store(load: Load) -> UnnamedStore:
+    return UnnamedStore(load, Room(load.table_memory().free))
+
+
+def is_read_from_disk(load: Load) -> bool:
+    """Whether a cache's rows are wide, and too many to stay in RAM."""
+    wide = is_wide(load.encoder.row_bytes, len(load.encoder.list_kinds))
+    return wide and 2 * load.packed_bytes > load.table_memory().total
+
+
+class _RunningShared(RunningEngine[Store]):
+    _store: Store
+
+    def lengths(self, index: int) -> NDArray[np.int64]:
+        return self.start().result().read(lambda table: table.lengths(index))
+
+    def explain(self) -> list[str]:
+        size, load = readable_bytes(self.usage().held or self.load.packed_bytes), self.load
+        if load.key is None:
+            return [f"All packed rows, about {size}, stay in host memory. No rank shares them, as {load.why_no_key}."]
+        cached = [self._store.explain()] if isinstance(self._store, Cache) else []
+        return [f"All packed rows, about {size}, are one table for the ranks of this machine.", *cached]
+
+    def usage(self) -> Usage:
+        return Usage(held=self._store.nbytes if result_if_ready(self._loaded) else 0)
+
+    def close(self) -> None:
+        super().close()
+        self._store.close()
+
+    def _load(self) -> Store:
+        try:
+            self._store.open(self._stop)
+        finally:
+            self.load.trim()
+        return self._store
+
+
+class RunningMapped(_RunningShared):
+    """The CPU gathers from the table where it lies."""
+
+    holds_rows_on = "cpu"
+
+    def __init__(self, load: Load, store: Store) -> None:
+        super().__init__(load)
+        self._store = store
+        self._verifying: Future[None] | None = None
+
+    @property
+    def first_chunk_is_slow(self) -> bool:
+        return not self.start().result().table.verified
+
+    def buckets(self, rank_plan: RankPlan, upcoming: Upcoming) -> Generator[Bucket, None, None]:
+        """Until all of a cache has been verified, each bucket's own rows are, and the first buckets are small."""
+        store, rows, left = (
+            self.start().result(),
+            partial(rank_plan.row_numbers, self.load.backend),
+            range(rank_plan.steps),
+        )
+        while left and not store.table.verified:
+            steps = next(rank_plan.cut(left, _bucket_rows(self.load, store.table) // 8, max(1, left.start)))
+            numbers, left = rank_plan.rows(self.load.backend, steps), left[len(steps) :]
+            yield Bucket(steps, store.read(partial(_verified, numbers)), rows)
+            self._verifying = self._verifying or self._worker.submit(store.verify, self._stop)
+        if left:
+            yield Bucket(left, store.table.mapped, rows)
+
+
+class _RunningFetcher(_RunningShared, Scheduler[Store]):
+    """Buckets are fetched ahead of the trainer: by the GPU from host memory, or by the host from memory or a disk."""
+
+    def __init__(self, load: Load, store: Store, *, from_disk: bool) -> None:
+        super().__init__(load, ahead=1)
+        self._store, self._from_disk = store, from_disk
+        self.holds_rows_on = None if from_disk else "cpu"
+        self._host_rows: HostRows | None = None
+        self._pinner, self._pinning = self._pool("pin"), False
+
+    def explain(self) -> list[str]:
+        device = self.load.backend.device
+        if self._from_disk:
+            return [*super().explain(), "They are too many for RAM, so each is read from the disk as it comes due."]
+        return [*super().explain(), f"{device} gathers its rows from host memory, ahead of the trainer."]
+
+    def usage(self) -> Usage:
+        return Usage() if self._from_disk else super().usage()
+
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            host_rows, self._host_rows = self._host_rows, None
+        if host_rows:
+            host_rows.close()
+
+    def _load(self) -> Store:
+        if not isinstance(super()._load(), Cache):
+            self._pin()
+        return self._store
+
+    def _map(self, loaded: Store, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
+        max_rows = _bucket_rows(self.load, loaded.table)
+        cuts = bucket_steps(rank_plan, max_rows)
+        if not loaded.table.verified:  # The first batch then waits for only its own rows to be.
+            cuts = [steps for steps in (cuts[0][:1], cuts[0][1:], *cuts[1:]) if steps]
+        if self._from_disk:
+            reader = DiskReader(self.load, loaded, rank_plan, 2 * _BUCKET_BYTES)
+            return MappedEpoch.in_turn(rank_plan, partial(reader.buckets, cuts))
+        return MappedEpoch.in_turn(rank_plan, partial(self._fetch_all, rank_plan, cuts))
+
+    def _pin(self) -> None:
+        """Pinning reads every page, so with a cache the host takes the rows meanwhile."""
+        self._pinning = True
+        self._store.verify(self._stop)
+        table = self._store.table
+        if isinstance(self._store, UnnamedStore) or table.nbytes <= self.load.table_memory().free:
+            self._host_rows = self.load.backend.pin(table.mapped)
+
+    def _fetch_all(self, rank_plan: RankPlan, cuts: list[range], stop: Stop) -> Iterator[Bucket]:
+        for steps in cuts:
+            stop.check()
+            yield self._fetch(rank_plan, steps)
+            if not self._pinning:
+                self._pinning = True
+                self._pinner.submit(self._pin)
+
+    def _fetch(self, rank_plan: RankPlan, steps: range) -> Bucket:
+        backend, host = self.load.backend, self.load.host
+        with backend.background():
+            if host_rows := self._host_rows:
+                rows = rows_of(backend, rank_plan, steps)
+                places = backend.xp.argsort(rows)  # Neighbouring threads then mostly read the same pages.
+                return reduce_bucket(backend, rank_plan, steps, host_rows.take(rows[places]), places)
+            rows = rows_of(host, rank_plan, steps)
+            taken = take(host, self._store.read(partial(_verified, rows)), rows)
+            block = Block.from_arrays(taken.layout, backend.upload_all(taken.arrays), taken.warnings)
+            return reduce_bucket(backend, rank_plan, steps, block, backend.runs(0, len(rows), 0, 1))
+
+
+def _bucket_rows(load: Load, table: StoredTable) -> int:
+    nbytes = min(_BUCKET_BYTES, load.backend.memory().total // _BUCKETS_IN_MEMORY)
+    return int(nbytes / (table.row_bytes + _INDEX_BYTES))
+
+
+def _verified(rows: NDArray[np.int64], table: StoredTable) -> Block:
+    """All the rows, of which these are whole."""
+    if not table.verified:
+        table.locate(rows).verify()
+    return table.mapped

@@ -1,0 +1,72 @@
+"""Where a load's table is kept."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from gpu_shuffle.common.threads import Stop
+from gpu_shuffle.storage.building import TableBuilder, key_of, terms_of
+from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
+from gpu_shuffle.storage.sharing.workspace import Room, Workspace
+from gpu_shuffle.storage.tables import StoredTable
+
+T = TypeVar("T")
+
+
+class Store(ABC):
+    table: StoredTable
+    """Once it is open. Reading it may find damage, which `read` mends."""
+
+    @abstractmethod
+    def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
+        """Find the table, or build it with any other process that wants it."""
+
+    def read(self, action: Callable[[StoredTable], T]) -> T:
+        """What `action` makes of the table. It may be called again, on a table with the same rows and layout."""
+        return action(self.table)
+
+    def verify(self, stop: Stop) -> None:
+        self.read(lambda table: table.verify(stop))
+
+    @property
+    def nbytes(self) -> int:
+        table = vars(self).get("table")
+        return table.nbytes if table else 0
+
+    @property
+    def held(self) -> int:
+        """The bytes that only memory holds."""
+        return 0
+
+    def close(self) -> None:
+        vars(self).pop("table", None)
+
+
+class UnnamedStore(Store):
+    """A table that lasts as long as some process holds it."""
+
+    def __init__(self, load: Load, room: Room, on_spill: Callable[[int], None] = lambda _: None) -> None:
+        self._load, self._room, self._on_spill = load, room, on_spill
+        self._workspace: Workspace | None = None
+
+    @property
+    def held(self) -> int:
+        return self._workspace.held if self._workspace else 0
+
+    def is_held_elsewhere(self) -> bool:
+        if (key := key_of(self._load)) and (found := Workspace.find(key, self._room)):
+            with closing(found):
+                return True
+        return False
+
+    def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
+        load = self._load
+        with Workspace.join(key_of(load), self._room, terms_of(load), stop).closed_on_failure() as self._workspace:
+            self._workspace.count_spills(self._on_spill)
+            self.table = TableBuilder(load, self._workspace, stop, limit).build()
+
+    def close(self) -> None:
+        super().close()
+        if self._workspace:
+            self._workspace.close()
