@@ -25,12 +25,12 @@ RANKS = 4
 CACHE, SPILL = BUILD / "cache", BUILD / "spill"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["benchmarks.shared", "gpu_shuffle.loader", "gpu_shuffle.backends.cpu.backend"])
+_context.set_forkserver_preload(["benchmarks.buckets", "gpu_shuffle.loader", "gpu_shuffle.backends.cpu.backend"])
 
 
 @contextmanager
 def started(job: Callable[..., Any], *arguments: Any, ranks: int = RANKS) -> Iterator[list[tuple[Any, Connection]]]:
-    """Processes with their kernels loaded, which have just begun `job(rank, barrier, *arguments)` together."""
+    """Processes with their imports done, which have just begun `job(rank, barrier, *arguments)` together."""
     ready, barrier, pairs = _context.Barrier(ranks + 1), _context.Barrier(ranks), []
     for rank in range(ranks):
         ours, theirs = _context.Pipe()
@@ -48,8 +48,9 @@ def started(job: Callable[..., Any], *arguments: Any, ranks: int = RANKS) -> Ite
 
 def _run(pipe: Connection, ready: Barrier, job: Callable[..., Any], *arguments: Any) -> None:
     warnings.filterwarnings("ignore", "This loader repeats the shuffle")
-    with loader_for(workload("tabular", 1000), "64MB") as small:
-        deque(small, maxlen=0)
+    if job is not first_batches:
+        with loader_for(workload("tabular", 1000), "64MB") as small:  # It loads the kernels.
+            deque(small, maxlen=0)
     ready.wait()
     pipe.send(job(*arguments))
     pipe.recv()
@@ -160,23 +161,29 @@ def kills(rows: int, repeats: int) -> None:
         print(f"{name}: {repeats} runs with 1 to {RANKS - 1} ranks killed gave the right batches, and left {left}.")
 
 
-def first_batch(_: int, __: Barrier, folder: Path) -> float:
-    began = time.perf_counter()
-    with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Shared(), cache_dir=CACHE) as loader:
-        next(iter(loader))
-        return time.perf_counter() - began
+def first_batches(_: int, __: Barrier, folder: Path) -> list[float]:
+    """The seconds from making a loader to its first batch: as a new run, and then again with the kernels loaded."""
+    seconds = []
+    while len(seconds) < 2:
+        began = time.perf_counter()
+        with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Shared(), cache_dir=CACHE) as loader:
+            next(iter(loader))
+            seconds.append(time.perf_counter() - began)
+    return seconds
 
 
 def warm_cache(sizes: list[int], repeats: int) -> None:
-    seconds: dict[int, list[float]] = {rows: [] for rows in sizes}
-    for _ in range(1 + repeats):
-        for rows, own in seconds.items():
-            own += results(first_batch, workload("tabular", rows), ranks=1)
-    least = spread(seconds[sizes[0]][1:])["median"]
-    for rows, (built, *own) in seconds.items():
-        shown = "{median:.3f} s ({min:.3f}-{max:.3f})".format(**spread(own))
-        ratio = spread(own)["median"] / least
-        print(f"A cache of {rows * PACKED_ROW / 1e9:.1f} GB: first run {built:.1f} s, later {shown}: {ratio:.2f} x")
+    runs = [
+        [results(first_batches, workload("tabular", rows), ranks=1)[0] for rows in sizes] for _ in range(1 + repeats)
+    ]
+    for turn, label in enumerate(["A new run", "A second loader in that process"]):
+        figures = [spread([run[size][turn] for run in runs[1:]]) for size in range(len(sizes))]
+        for rows, figure in zip(sizes, figures, strict=True):
+            shown, ratio = (
+                "{median:.3f} s ({min:.3f}-{max:.3f})".format(**figure),
+                figure["median"] / figures[0]["median"],
+            )
+            print(f"{label}, from a cache of {rows * PACKED_ROW / 1e9:.1f} GB: {shown}, {ratio:.2f} x")
 
 
 def deal(rank: int, barrier: Barrier, folder: Path) -> tuple[int, int]:

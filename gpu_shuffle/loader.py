@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.outputs import data_loaders
 from gpu_shuffle.outputs.tensors import TensorAssembler
 from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.storage.cache import cached_ranges
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Loader(TorchStream):
         self._user_transform = transform
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
         scan = open_source(source, cache, chosen.open_if_settled)
-        encoder = RowEncoder(specs_of(columns, scan), scan)
+        encoder = RowEncoder(specs_of(columns, scan), scan, partial(cached_ranges, cache, scan) if cache else None)
         super().__init__(Runtime(scan, encoder, chosen, engine, sampling, cache), sampling, TensorAssembler(encoder))
 
     def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:

@@ -1,7 +1,7 @@
 """All of a loader's features together: what to read, and how it becomes a block."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from gpu_shuffle.columns.base import Context, Member, Spec
 from gpu_shuffle.columns.column import Column
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.rows import Array, Block, Lists
-from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.rows.layout import layout_from_json
 from gpu_shuffle.sources.fragments import Piece
 from gpu_shuffle.sources.scan import Scan
 
@@ -42,7 +42,13 @@ def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
 class RowEncoder:
     """It holds no rows and is picklable."""
 
-    def __init__(self, specs: Mapping[Hashable, Spec], scan: Scan) -> None:
+    def __init__(
+        self,
+        specs: Mapping[Hashable, Spec],
+        scan: Scan,
+        known_ranges: Callable[[str | None], Any] | None = None,
+    ) -> None:
+        """`known_ranges` takes its fingerprint, and may spare it reading every fragment's statistics."""
         scan = scan.as_whole(name for spec in specs.values() for name in spec.whole_columns())
         self._features = features = [spec.bind(scan) for spec in specs.values()]
         self.members: dict[Hashable, Member] = {}
@@ -58,10 +64,9 @@ class RowEncoder:
         stored_bytes = sum(map(scan.row_bytes, self.types))
         self.list_row_bytes = sum(feature.list_bytes(scan) for feature in features)
         """An estimate of one row's share of a block's lists."""
-        self.guess = layout_of(
-            tuple(slot for feature in features for slot in feature.slots),
-            tuple(span for feature in features for span in feature.ranges(scan)),
-        )
+        known = known_ranges and known_ranges(self.fingerprint())
+        ranges = known or [span for feature in features for span in feature.ranges(scan)]
+        self.guess = layout_from_json(tuple(slot for feature in features for slot in feature.slots), ranges)
         """The layout that the source's statistics suggest."""
         self.unpacked_row_bytes = self.guess.unpacked_row_bytes + self.list_row_bytes
         copies = 2 if any(step.grows for step in self._steps) else 1

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 VERSION = 1
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # From reading a torn entry.
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # From reading a torn entry.
 _CHECKSUM_BYTES = 1 << 20
 _STOP_CHECK_SECONDS = 0.05
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -42,12 +42,12 @@ def keep(
 
     `help_with` is called again and again while another process holds the lock.
     """
-    with suppress(*_DAMAGE):
+    with suppress(*DAMAGE):
         return read()
     with _locked(entry.with_suffix(".lock"), stop, partial(help_with, entry.with_suffix(".draft"))):
         try:
             return read()  # Another process may have written it meanwhile.
-        except _DAMAGE as error:
+        except DAMAGE as error:
             if entry.exists():
                 log.warning("The cache at %s is damaged and will be built again: %r", entry, error)
         with drafted(entry) as draft:

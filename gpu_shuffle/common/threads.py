@@ -11,10 +11,11 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from itertools import islice
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeAlias, TypeVar
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,6 +23,8 @@ R = TypeVar("R")
 
 _CLOSED = "The loader was closed."
 _FINALIZER_SECONDS = 1.0
+_SIGNAL_SECONDS = 0.2
+_Work: TypeAlias = tuple[Future[Any] | None, Callable[..., Any], tuple[Any, ...]]
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -49,7 +52,7 @@ class _Task(Future[R]):
             # A Ctrl-C that lands as an untimed wait begins, or on another thread, is not seen until the wait ends.
             while timeout is None and not self.done():
                 with contextlib.suppress(TimeoutError, CancelledError):
-                    self.exception(0.2)
+                    self.exception(_SIGNAL_SECONDS)
             if self.cancelled():
                 raise CancelledError(_CLOSED)
             return super().result(timeout)
@@ -63,8 +66,7 @@ class Pool:
     def __init__(self, name: str, size: int = 1, stop: Stop | None = None) -> None:
         self.stop = stop or Stop()
         self._name, self._size, self._pid = name, size, os.getpid()
-        self._tasks: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
-        self._tasks = SimpleQueue()
+        self._tasks: SimpleQueue[_Work | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._lock = threading.RLock()
@@ -72,30 +74,15 @@ class Pool:
 
     def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
         future: Future[R] = _Task()
-        with self._lock:
-            if self._closed:
-                raise CancelledError(_CLOSED)
-            self._tasks.put((future, function, arguments))
-            if len(self._threads) < self._size:
-                thread = threading.Thread(target=self._work, name=f"gpu_shuffle-{self._name}", daemon=True)
-                self._threads.append(thread)  # First, since Ctrl-C can interrupt start().
-                thread.start()
+        self._post((future, function, arguments))
         return future
 
-    def map(
-        self, function: Callable[[T], R], items: Iterable[T], *, ahead: int, first_here: bool = False
-    ) -> Generator[R, None, None]:
-        """Results in order, at most `ahead` beyond the one handed out. Closing it cancels tasks that wait.
-
-        With `first_here` the caller computes the first itself, and so need not wait for a thread to get a core.
-        """
+    def map(self, function: Callable[[T], R], items: Iterable[T], *, ahead: int) -> Generator[R, None, None]:
+        """Results in order, at most `ahead` beyond the one handed out. Closing it cancels tasks that wait."""
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
-                pending.append(Future() if first_here else self.submit(function, item))
-                if first_here:
-                    pending[0].set_result(function(item))
-                    first_here = False
+                pending.append(self.submit(function, item))
                 del item
                 if len(pending) > ahead:
                     yield pending.popleft().result()
@@ -104,6 +91,24 @@ class Pool:
         finally:
             while pending:
                 pending.pop().cancel()
+
+    def feed(self, function: Callable[[T], R], items: Iterator[T], *, ahead: int) -> Generator[R, None, None]:
+        """`map` for a caller whose every microsecond counts: the threads draw the items, all but the first.
+
+        The caller computes that one itself, and so need not wait for a thread to get a core. Closing it waits for any
+        item that is being drawn.
+        """
+        feed, first = _Feed(function, items), list(islice(items, 1))
+        try:
+            for _ in range(ahead):
+                self._post((None, feed.draw, ()))
+            while first:
+                yield function(first.pop())
+            while coming := self._wait_for(feed.drawn):
+                self._post((None, feed.draw, ()))
+                yield coming.pop().result()
+        finally:
+            feed.end()
 
     def close(self) -> None:
         """Cancel waiting tasks, and wait for running ones."""
@@ -118,12 +123,60 @@ class Pool:
                 if thread.is_alive():
                     thread.join()
 
+    def _post(self, work: _Work) -> None:
+        with self._lock:
+            if self._closed:
+                raise CancelledError(_CLOSED)
+            self._tasks.put(work)
+            if len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name=f"gpu_shuffle-{self._name}", daemon=True)
+                self._threads.append(thread)  # First, since Ctrl-C can interrupt start().
+                thread.start()
+
+    def _wait_for(self, queue: "SimpleQueue[T]") -> T:
+        while not self._closed:
+            try:
+                return queue.get(timeout=_SIGNAL_SECONDS)
+            except Empty:
+                pass
+        raise CancelledError(_CLOSED)
+
     def _work(self) -> None:
         while task := self._tasks.get():
-            if self._closed:
-                task[0].cancel()
-            _run(*task)
+            if task[0] is None:
+                if not self._closed:
+                    task[1]()
+            else:
+                if self._closed:
+                    task[0].cancel()
+                _run(task[0], task[1], task[2])
             del task  # An idle thread must not hold the last task's data.
+
+
+class _Feed(Generic[T, R]):
+    def __init__(self, function: Callable[[T], R], items: Iterator[T]) -> None:
+        self._function, self._items, self._lock = function, items, threading.RLock()
+        self.drawn: SimpleQueue[list[Future[R]]] = SimpleQueue()
+        """Each result in a list of its own, from which it can be moved; an empty list is the end."""
+
+    def draw(self) -> None:
+        future: Future[R] = _Task()
+        with self._lock:
+            try:
+                item = tuple(islice(self._items, 1))
+            except BaseException as error:
+                future.set_exception(error)
+                self.drawn.put([future])
+                del future, self  # The traceback holds this frame, which would close a reference cycle.
+                return
+            self.drawn.put([future] if item else [])
+        if item:
+            _run(future, self._function, item)
+            del future, self
+
+    def end(self) -> None:
+        with self._lock:
+            self._items = iter(())
 
 
 def _run(future: Future[R], function: Callable[..., R], arguments: tuple[Any, ...]) -> None:

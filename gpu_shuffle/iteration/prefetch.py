@@ -72,7 +72,7 @@ def chunks_of_batches(
         if engine.first_chunk_is_slow:
             yield from gather(next(items))
         if engine.gatherers:  # The engine's own work takes up the cores just now.
-            gathered = engine.gatherers.map(gather, items, ahead=ahead, first_here=True)
+            gathered = engine.gatherers.feed(gather, items, ahead=ahead)
         else:
             gathered = ordered_map(gather, items, threads=threads, ahead=ahead, name="gather")
         stack.callback(gathered.close)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gpu_shuffle.common import caching, callers
 from gpu_shuffle.common.digests import digest
@@ -14,8 +15,9 @@ from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import DeferredWarning
 from gpu_shuffle.rows.layout import layout_from_json
+from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage import building
-from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
+from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load, rows_key
 from gpu_shuffle.storage.page_sums import DamagedError, PageSums
 from gpu_shuffle.storage.raw_files import Extent, Folder, RawFile
 from gpu_shuffle.storage.sharing.board import Board
@@ -32,7 +34,7 @@ class Cache(Store):
 
     def __init__(self, load: Load, cache_dir: Path, key: str) -> None:
         self._load, self._folder = load, Folder(cache_dir, "cache_dir")
-        self._entry, self._sums = (cache_dir / f"{kind}-v{VERSION}-{key}" for kind in ("rows", "pages"))
+        self._entry, self._sums = _entry(cache_dir, key), cache_dir / f"pages-v{VERSION}-{key}"
         self._stop, self._limit, self._mending = NEVER, NO_LIMIT, threading.Lock()
 
     @classmethod
@@ -69,12 +71,9 @@ class Cache(Store):
         self.table = caching.keep(self._entry, partial(self._read, lazily), self._write, self._stop, self._help)
 
     def _read(self, lazily: bool) -> StoredTable:
-        manifest, encoder = json.loads((self._entry / _MANIFEST).read_bytes()), self._load.encoder
-        caching.expect("its manifest's checksum", manifest.pop("checksum"), digest(self._entry.name, manifest))
-        paths, expected = (
-            [self._entry / Path(name).name for name, _ in manifest["files"]],
-            [c for _, c in manifest["files"]],
-        )
+        manifest, encoder = _manifest(self._entry), self._load.encoder
+        paths = [self._entry / Path(name).name for name, _ in manifest["files"]]
+        expected = [checksum for _, checksum in manifest["files"]]
         files = [RawFile(os.open(path, os.O_RDONLY), self._folder) for path in paths]
         sums = PageSums(self._sums, [Extent(file, 0, os.fstat(file.descriptor).st_size) for file in files])
         extents: Sequence[Extent] | None = sums.checked(expected) if lazily else None
@@ -138,6 +137,24 @@ class Cache(Store):
     def _open_draft(self, draft: Path, flags: int = 0) -> dict[str, RawFile]:
         names = building.extent_names(len(self._load.encoder.list_kinds))
         return {name: RawFile(os.open(draft / name, os.O_RDWR | flags, 0o666), self._folder) for name in names}
+
+
+def cached_ranges(cache_dir: Path, scan: Scan, encoder_fingerprint: str | None) -> Any:
+    """Those of the packed rows' layout, if they are cached."""
+    with suppress(*caching.DAMAGE):
+        if key := rows_key(scan, encoder_fingerprint):
+            return _manifest(_entry(cache_dir, key))["ranges"]
+    return None
+
+
+def _entry(cache_dir: Path, key: str) -> Path:
+    return cache_dir / f"rows-v{VERSION}-{key}"
+
+
+def _manifest(entry: Path) -> Any:
+    manifest = json.loads((entry / _MANIFEST).read_bytes())
+    caching.expect("its manifest's checksum", manifest.pop("checksum"), digest(entry.name, manifest))
+    return manifest
 
 
 class _AbandonedError(Exception):

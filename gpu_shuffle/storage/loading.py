@@ -48,6 +48,10 @@ class Limit(NamedTuple):
 NO_LIMIT = Limit()
 
 
+def rows_key(scan: Scan, encoder_fingerprint: str | None) -> str | None:
+    return scan.identity and encoder_fingerprint and digest(scan.identity, encoder_fingerprint)
+
+
 @dataclass(frozen=True)
 class Load:
     """The rows to load, and where."""
@@ -63,8 +67,7 @@ class Load:
     @cached_property
     def key(self) -> str | None:
         """What identifies the packed rows, in any process and any run; or None if nothing does."""
-        encoder = self.encoder.fingerprint()
-        return self.scan.identity and encoder and digest(self.scan.identity, encoder)
+        return rows_key(self.scan, self.encoder.fingerprint())
 
     @property
     def why_no_key(self) -> str:

@@ -10,6 +10,7 @@ import pytest
 import gpu_shuffle as gs
 from gpu_shuffle.common import caching
 from gpu_shuffle.sources.derived import splits
+from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage import page_sums
 from gpu_shuffle.storage.stores import Store
 from tests.support import data
@@ -54,6 +55,12 @@ def test_the_first_batch_verifies_only_its_own_pages(source, cache, device, no_b
     with gs.Loader(source, 2, columns=COLUMNS, cache_dir=cache, device=device, engine=gs.Shared()) as loader:
         assert data.exact(next(iter(loader))) == expected
     assert 3 <= sum(hashed) <= 20  # Of 120.
+
+
+def test_a_warm_cache_reads_no_statistics_for_its_layout(source, cache, monkeypatch):
+    expected = load(source, cache)
+    monkeypatch.setattr(Scan, "statistics", None)
+    assert load(source, cache) == expected
 
 
 def test_the_rest_is_verified_in_the_background(source, cache, monkeypatch):
