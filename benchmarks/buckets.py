@@ -20,17 +20,18 @@ BATCH_SIZE = 25_000
 PACKED_ROW, SPILLED_ROW, DECODED_ROW = 40, 44, 168
 
 
-def loader_for(folder: Path, limit: str, batch_size: int = BATCH_SIZE) -> gs.Loader:
-    return gs.Loader(folder, batch_size, device="cpu", engine=gs.Buckets(memory_limit=limit, spill_dir=BUILD / "spill"))
+def loader_for(folder: Path, limit: str, batch_size: int = BATCH_SIZE, cache_dir: Path | None = None) -> gs.Loader:
+    engine = gs.Buckets(memory_limit=limit, spill_dir=BUILD / "spill")
+    return gs.Loader(folder, batch_size, device="cpu", engine=engine, cache_dir=cache_dir)
 
 
-def within_limit(folder: Path, limit: str, batch_size: int, epochs: int) -> str:
+def within_limit(folder: Path, limit: str, batch_size: int, cache_dir: Path | None, epochs: int) -> str:
     """Run in a fresh process. Idle means with the libraries and kernels loaded."""
     with loader_for(workload("tabular", 1000), limit, batch_size) as small:
         deque(small, maxlen=0)
     reset_peak()
     idle, seconds = status_bytes("VmRSS"), []
-    with loader_for(folder, limit, batch_size) as loader:
+    with loader_for(folder, limit, batch_size, cache_dir) as loader:
         rows = loader.num_rows
         for _ in range(epochs):
             began, total = time.perf_counter(), sum(int(batch["key"].numpy().sum()) for batch in loader)
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--limit", default="64MB")
     parser.add_argument("--rows", type=int, nargs="*", default=[18_000_000], help="180000000 is 30 GB decoded")
     parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="for --rows")
+    parser.add_argument("--cache-dir", type=Path, help="for --rows")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=5, help="of the speed comparison; 0 leaves it out")
     arguments = parser.parse_args()
@@ -106,7 +108,7 @@ def main() -> None:
     for rows in arguments.rows:
         folder = workload("tabular", rows)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            settings = arguments.limit, arguments.batch_size, arguments.epochs
+            settings = arguments.limit, arguments.batch_size, arguments.cache_dir, arguments.epochs
             print(fresh.submit(within_limit, folder, *settings).result(), flush=True)
     if arguments.rows:
         print(disk_alone(max(arguments.rows)))

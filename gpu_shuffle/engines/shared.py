@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.blocks import take
-from gpu_shuffle.backends.protocol import HostRows
+from gpu_shuffle.backends.protocol import Backend, HostRows
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.common.threads import Stop, result_if_ready
 from gpu_shuffle.engines.base import Bucket, Engine, RunningEngine, Upcoming, Usage
@@ -98,15 +98,16 @@ class RunningMapped(_RunningShared):
 
     def buckets(self, rank_plan: RankPlan, upcoming: Upcoming) -> Generator[Bucket, None, None]:
         """Until all of a cache has been verified, each bucket's own rows are, and the first buckets are small."""
-        store, rows, left = (
-            self.start().result(),
-            partial(rank_plan.row_numbers, self.load.backend),
-            range(rank_plan.steps),
-        )
+        store, backend, left = self.start().result(), self.load.backend, range(rank_plan.steps)
+        rows = partial(rank_plan.row_numbers, backend)
         while left and not store.table.verified:
             steps = next(rank_plan.cut(left, _bucket_rows(self.load, store.table) // 8, max(1, left.start)))
-            numbers, left = rank_plan.rows(self.load.backend, steps), left[len(steps) :]
-            yield Bucket(steps, store.read(partial(_verified, numbers)), rows)
+            numbers, left = rank_plan.rows(backend, steps), left[len(steps) :]
+            if steps.start:
+                yield Bucket(steps, store.read(partial(_verified, numbers)), rows)
+            else:  # Its rows are copied as they are verified, which spares the first touch of as many mapped pages.
+                block = store.read(partial(_read, backend, numbers))
+                yield reduce_bucket(backend, rank_plan, steps, block, np.arange(len(block)))
             self._verifying = self._verifying or self._worker.submit(store.verify, self._stop)
         if left:
             yield Bucket(left, store.table.mapped, rows)
@@ -185,6 +186,10 @@ class _RunningFetcher(_RunningShared, Scheduler[Store]):
 def _bucket_rows(load: Load, table: StoredTable) -> int:
     nbytes = min(_BUCKET_BYTES, load.backend.memory().total // _BUCKETS_IN_MEMORY)
     return int(nbytes / (table.row_bytes + _INDEX_BYTES))
+
+
+def _read(backend: Backend, rows: NDArray[np.int64], table: StoredTable) -> Block:
+    return table.locate(rows).read(backend)
 
 
 def _verified(rows: NDArray[np.int64], table: StoredTable) -> Block:

@@ -63,19 +63,33 @@ def _item_bytes(items: NDArray[Any]) -> int:
 
 
 class MapOutputs:
-    def __init__(self, table: StoredTable, workspace: Workspace, addresses: Sequence[Address]) -> None:
-        self._table, self._files = table, workspace.files
+    def __init__(
+        self, table: StoredTable, workspace: Workspace, addresses: Sequence[Address], index_bytes: int
+    ) -> None:
+        """It holds up to `index_bytes` of their indexes, or one bucket's entries."""
+        self._table, self._files, self._index_bytes = table, workspace.files, index_bytes
         self._numbers, self._starts, _ = np.array(addresses, np.int64).T
 
-    def segments(self, bucket: int) -> "Segments":
+    def segments(self, buckets: range) -> Iterator["Segments"]:
+        """Those of each bucket in turn."""
         columns = 2 + 2 * len(self._table.lists)
-        bounds = np.empty((len(self._starts), columns + 1), np.int64)
-        size = bounds[0].nbytes
-        spans = self._starts + 8 * columns * bucket, np.full(len(bounds), size), size * np.arange(len(bounds))
+        at_once = max(1, self._index_bytes // (8 * columns * len(self._starts)))
+        for first in buckets[::at_once]:
+            count = min(at_once, buckets.stop - first)
+            entries = self._entries(columns * first, columns * count + 1)
+            for bucket in range(count):
+                bounds = entries[:, columns * bucket :][:, : columns + 1]
+                filled = bounds[:, 0] < bounds[:, -1]
+                yield Segments(self._table, self._files, self._numbers[filled], bounds[filled])
+
+    def _entries(self, first: int, count: int) -> Indices:
+        """Of each output's index, as offsets in its file."""
+        entries = np.empty((len(self._starts), count), np.int64)
+        spans = self._starts + 8 * first, np.full(len(entries), 8 * count), 8 * count * np.arange(len(entries))
         for file, (starts, sizes, places) in _by_file(self._files, self._numbers, spans):
-            file.read_spans(starts, sizes, as_bytes(bounds), places)
-        filled = bounds[:, 0] < bounds[:, -1]
-        return Segments(self._table, self._files, self._numbers[filled], (bounds + self._starts[:, None])[filled])
+            file.read_spans(starts, sizes, as_bytes(entries), places)
+        entries += self._starts[:, None]
+        return entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +126,7 @@ class Segments:
 
     def read(self, backend: Backend) -> tuple[Block, Any]:
         """The rows on the device, and their uint32 places. Call it inside `background()`."""
-        words, places, *lists = (self._column(backend, column) for column in range(self.bounds.shape[1] - 1))
+        words, places, *lists = self._columns(backend)
         table = self.table
         arrays: list[NDArray[Any]] = [words.view(np.uint64).reshape(self.rows, table.layout.words)]
         for part, lengths, values in zip(table.lists, lists[::2], lists[1::2], strict=True):
@@ -121,13 +135,13 @@ class Segments:
         *uploaded, places = backend.upload_all([*arrays, places.view(np.uint32)])
         return Block.from_arrays(table.layout, uploaded, table.warnings), places
 
-    def _column(self, backend: Backend, column: int) -> Bytes:
-        sizes = self.bounds[:, column + 1] - self.bounds[:, column]
-        places = offsets_of(sizes)
-        data = backend.host_empty(int(places[-1]))
-        for file, spans in _by_file(self.files, self.numbers, (self.bounds[:, column], sizes, places[:-1])):
-            file.read_spans(spans[0], spans[1], data, spans[2])
-        return data
+    def _columns(self, backend: Backend) -> list[Bytes]:
+        sizes = np.diff(self.bounds)
+        ends = np.cumsum(sizes, axis=0)
+        columns = list(map(backend.host_empty, ends[-1].tolist()))
+        for file, (bounds, places) in _by_file(self.files, self.numbers, (self.bounds, ends - sizes)):
+            file.read_columns(bounds, columns, places)
+        return columns
 
 
 def _by_file(

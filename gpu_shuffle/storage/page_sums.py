@@ -5,15 +5,18 @@ file's sums in turn: little-endian XXH64, plus the sum's own offset, so that one
 """
 
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gpu_shuffle.backends.cpu.lists import copy_lists
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.cpu.values import hash_items
 from gpu_shuffle.common.digests import digest
@@ -46,20 +49,38 @@ class CheckedExtent(Extent):
         return self._passed_before >= _pages(self.size)
 
     def verify(self, starts: Indices, sizes: Indices) -> None:
-        if self.verified:
+        if not self.verified:
+            deque(self._verified_groups(self._unverified_pages(starts, sizes)), maxlen=0)
+            if len(starts) == 1 and sizes[0] and starts[0] // PAGE <= self._passed_before:  # Read from the front.
+                self._passed_before = max(self._passed_before, _pages(int(starts[0] + sizes[0])))
+
+    def read_spans(self, starts: Indices, sizes: Indices, target: Bytes) -> None:
+        """Most spans are copied from their pages as those are verified, and so are not read twice."""
+        if self.verified or not len(pages := self._unverified_pages(starts, sizes)):
+            super().read_spans(starts, sizes, target)
             return
+        firsts, lasts = starts // PAGE, (starts + sizes - 1) // PAGE
+        found, ends = np.searchsorted(pages, firsts), np.searchsorted(pages, lasts, side="right")
+        whole = (sizes > 0) & (ends - found == lasts + 1 - firsts) & (found // _AT_ONCE == (ends - 1) // _AT_ONCE)
+        copied, places = np.flatnonzero(whole)[np.argsort(found[whole])], offsets_of(sizes)[:-1]
+        cuts = np.searchsorted(found[copied], np.arange(0, len(pages) + _AT_ONCE, _AT_ONCE)).tolist()
+        sources = (found % _AT_ONCE * PAGE + starts % PAGE)[copied]
+        offsets, targets = offsets_of(sizes[copied]), places[copied]
+        for data, (first, stop) in zip(self._verified_groups(pages), pairwise(cuts), strict=True):
+            copy_lists(data, sources[first:stop], offsets[first:], stop - first, target, targets[first:])
+        self.file.read_spans(starts[~whole], sizes[~whole], target, places[~whole])
+
+    def _unverified_pages(self, starts: Indices, sizes: Indices) -> Indices:
+        """Ascending."""
         firsts = starts // PAGE
         counts = np.where(sizes > 0, (starts + sizes - 1) // PAGE + 1 - firsts, 0)
         before = offsets_of(counts)
         pages = np.repeat(firsts - before[:-1], counts) + np.arange(before[-1])
         pages = np.sort(pages[(self._passed[pages >> 3] >> (pages & 7)) & 1 == 0])
-        if len(pages):
-            self._verify_pages(pages[np.diff(pages, prepend=-1) > 0])
-            np.bitwise_or.at(self._passed, pages >> 3, (1 << (pages & 7)).astype(np.uint8))
-        if len(starts) == 1 and firsts[0] <= self._passed_before:  # It is being read from the front.
-            self._passed_before = max(self._passed_before, int(firsts[0] + counts[0]))
+        return pages[np.diff(pages, prepend=-1) > 0]
 
-    def _verify_pages(self, pages: Indices) -> None:
+    def _verified_groups(self, pages: Indices) -> Iterator[Bytes]:
+        """The pages' bytes, `_AT_ONCE` at a time."""
         sizes, expected = np.minimum(PAGE, self.size - PAGE * pages), np.empty(len(pages), np.uint64)
         self.read_ahead(PAGE * pages, sizes)
         self._sums.read_spans(8 * pages, np.full(len(pages), 8), as_bytes(expected))
@@ -69,6 +90,8 @@ class CheckedExtent(Extent):
             self.file.read_spans(PAGE * pages[some], sizes[some], data, offsets[:-1])
             if (wrong := _sums(data, offsets, self._sums.start + 8 * pages[some]) != expected[some]).any():
                 raise DamagedError(f"page {pages[some][wrong][0]} of a file does not match its checksum")
+            yield data
+        np.bitwise_or.at(self._passed, pages >> 3, (1 << (pages & 7)).astype(np.uint8))
 
 
 @dataclass(frozen=True)

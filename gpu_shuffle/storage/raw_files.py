@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -103,6 +103,12 @@ class RawFile:
         for start, size, place in zip(starts[done:], sizes[done:], places[done:], strict=True):
             self.read_into(target[place : place + size], start)  # It says why the kernel stopped.
 
+    def read_columns(self, bounds: Indices, targets: Sequence[Bytes], places: Indices) -> None:
+        done = spans.read_columns(self.descriptor, bounds, targets, places)
+        for column, target in enumerate(targets if done < len(bounds) else ()):
+            starts, ends = bounds[done:, column : column + 2].T.copy()
+            self.read_spans(starts, ends - starts, target, places[done:, column].copy())
+
     def read_ahead(self, starts: Indices, sizes: Indices) -> None:
         if self.folder:
             spans.read_ahead(self.descriptor, starts, sizes)
@@ -142,7 +148,6 @@ class Extent:
 
     def read_spans(self, starts: Indices, sizes: Indices, target: Bytes) -> None:
         """To `target`, end to end."""
-        self.verify(starts, sizes)
         self.file.read_spans(self.start + starts, sizes, target, offsets_of(sizes)[:-1])
 
     def read_ahead(self, starts: Indices, sizes: Indices) -> None:

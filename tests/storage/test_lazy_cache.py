@@ -3,15 +3,19 @@
 import errno
 import os
 import threading
+from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.common import caching
+from gpu_shuffle.common.threads import NEVER
 from gpu_shuffle.sources.derived import splits
 from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage import page_sums
+from gpu_shuffle.storage.raw_files import Extent, RawFile
 from gpu_shuffle.storage.stores import Store
 from tests.support import data
 
@@ -55,6 +59,30 @@ def test_the_first_batch_verifies_only_its_own_pages(source, cache, device, no_b
     with gs.Loader(source, 2, columns=COLUMNS, cache_dir=cache, device=device, engine=gs.Shared()) as loader:
         assert data.exact(next(iter(loader))) == expected
     assert 3 <= sum(hashed) <= 20  # Of 120.
+
+
+def test_any_spans_are_read_right_and_never_from_a_damaged_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(page_sums, "_AT_ONCE", 4)
+    rng, path, outcomes = np.random.default_rng(0), tmp_path / "file", Counter()
+    (whole := rng.integers(0, 256, 60 * 4096 + 17, np.uint8)).tofile(path)
+    sums = page_sums.PageSums(tmp_path / "sums", [Extent(RawFile(os.open(path, os.O_RDONLY)), 0, len(whole))])
+    checksums = sums.write(NEVER)
+    assert checksums == [caching.checksum(path)]
+    flip(path, 0.51)
+    for _ in range(60):
+        (extent,) = sums.checked(checksums)
+        for count in rng.integers(1, 12, 4):
+            starts = rng.integers(0, len(whole), count)
+            sizes = np.minimum(len(whole) - starts, rng.choice([0, 40, 4096, 30_000], count))
+            target = np.empty(sizes.sum(), np.uint8)
+            damaged = ((starts < 31 * 4096) & (starts + sizes > 30 * 4096) & (sizes > 0)).any()
+            with pytest.raises(page_sums.DamagedError) if damaged else nullcontext():
+                extent.read_spans(starts, sizes, target)
+                assert target.tobytes() == b"".join(
+                    whole[at:][:n].tobytes() for at, n in zip(starts, sizes, strict=True)
+                )
+            outcomes[damaged] += 1
+    assert min(outcomes[True], outcomes[False]) > 30
 
 
 def test_a_warm_cache_reads_no_statistics_for_its_layout(source, cache, monkeypatch):

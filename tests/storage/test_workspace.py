@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from gpu_shuffle.common.threads import NEVER
-from gpu_shuffle.storage.raw_files import PAGE, Folder
+from gpu_shuffle.rows import offsets_of
+from gpu_shuffle.storage.raw_files import PAGE, Folder, RawFile
 from gpu_shuffle.storage.sharing import rendezvous, workspace
 from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
 
@@ -40,6 +41,21 @@ def test_the_first_sets_the_terms_and_all_see_the_same_bytes(join):
     for address, piece in zip(addresses, pieces, strict=True):
         one.extent(address).write(piece)
     assert [other.extent(address).map().tolist() for address in addresses] == [piece.tolist() for piece in pieces]
+
+
+def test_spans_of_many_columns_are_read_apart_and_a_short_file_is_named(room):
+    file, rng = RawFile.unnamed(room.folder), np.random.default_rng(0)
+    sizes = rng.integers(0, 4, (3, 2500))
+    bounds, places = offsets_of(sizes.ravel()), np.cumsum(sizes, axis=0) - sizes
+    file.write(whole := rng.integers(0, 256, bounds[-1], np.uint8), 0)
+    targets = [np.empty(total, np.uint8) for total in sizes.sum(axis=0)]
+    spans = np.stack([bounds[2500 * span :][:2501] for span in range(3)])
+    file.read_columns(spans, targets, places)
+    parts = np.split(whole, bounds[1:-1])
+    assert [target.tolist() for target in targets] == [np.concatenate(parts[i::2500]).tolist() for i in range(2500)]
+    os.ftruncate(file.descriptor, len(whole) - 1)
+    with pytest.raises(OSError, match="cut short while in use"):
+        file.read_columns(spans, targets, places)
 
 
 def test_a_task_whose_worker_failed_is_taken_over_and_a_finished_one_is_not(join):

@@ -84,6 +84,14 @@ def _finish_streaming(_: Any) -> Any:
     return types.void(), emit
 
 
+def _preadv(_: Any, descriptor: Any, vectors: Any, count: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        file, parts = (builder.trunc(arguments[index], _I32) for index in (0, 2))
+        return _call(builder, "preadv", _I64, file, builder.inttoptr(arguments[1], _BYTES), parts, arguments[3])
+
+    return types.int64(types.int64, types.int64, types.int64, types.int64), emit
+
+
 def _pread(_: Any, descriptor: Any, target: Any, count: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         file, start = builder.trunc(arguments[0], _I32), builder.inttoptr(arguments[1], _BYTES)
@@ -106,6 +114,7 @@ def _leading_zeros(_: Any, value: Any) -> Any:
 
 leading_zeros: Any = intrinsic(_leading_zeros)
 pread: Any = intrinsic(_pread)
+preadv: Any = intrinsic(_preadv)
 posix_fadvise: Any = intrinsic(_posix_fadvise)
 prefetch: Any = intrinsic(_prefetch)
 copy_bytes: Any = intrinsic(_copy_bytes)

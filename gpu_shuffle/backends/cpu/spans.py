@@ -1,15 +1,17 @@
 """Kernels that read many spans of a file. Python would take longer over each than the system, and wait for the GIL."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.cpu.jit import address, i64, kernel, posix_fadvise, pread
+from gpu_shuffle.backends.cpu.jit import address, i64, kernel, posix_fadvise, pread, preadv
 
 Indices = NDArray[np.int64]
 
 _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)
+_MAX_VECTORS = 1024  # IOV_MAX.
 _ADVISED_BYTES = 128 << 10  # Linux reads no more for one call than the disk's read-ahead, which may be this little.
 
 
@@ -18,6 +20,18 @@ def read_spans(descriptor: int, starts: Indices, sizes: Indices, target: NDArray
     if len(sizes) and not (min(places.min(), sizes.min()) >= 0 and (places + sizes).max() <= len(target)):
         raise IndexError("A span does not fit where it is read to.")
     return int(_read_spans(descriptor, address(starts), address(sizes), address(target), address(places), len(sizes)))
+
+
+def read_columns(descriptor: int, bounds: Indices, targets: Sequence[NDArray[np.uint8]], places: Indices) -> int:
+    """`read_spans` for spans that are cut into a part for each target.
+
+    Each row of `bounds` has a span's cuts, with its two ends, and that of `places` where its parts go.
+    """
+    sizes = np.diff(bounds)
+    if (places + sizes > [len(target) for target in targets]).any():
+        raise IndexError("A span does not fit where it is read to.")
+    vectors = np.stack([places + list(map(address, targets)), sizes], axis=2)
+    return int(_read_columns(descriptor, address(bounds), address(vectors), *sizes.shape))
 
 
 def read_ahead(descriptor: int, starts: Indices, sizes: Indices) -> None:
@@ -41,6 +55,17 @@ def _read_spans(descriptor: int, starts_at: int, sizes_at: int, target: int, pla
                 return first
             done += more
         first = stop
+    return count
+
+
+@kernel
+def _read_columns(descriptor: int, bounds_at: int, vectors: int, count: int, columns: int) -> int:
+    for span in range(count):
+        bounds = i64(bounds_at + 8 * (columns + 1) * span)
+        for first in range(0, columns, _MAX_VECTORS):
+            parts, own = min(_MAX_VECTORS, columns - first), vectors + 16 * (columns * span + first)
+            if preadv(descriptor, own, parts, bounds[first]) != bounds[first + parts] - bounds[first]:
+                return span
     return count
 
 

@@ -19,6 +19,7 @@ _LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
 
 _BUCKET_SHARE, _MAPPER_SHARE, _BATCHES_SHARE, _SPILL_SHARE = 6, 5, 8, 32
 _USUAL_BUCKET_SHARE = 8
+_INDEX_SHARE, _MAX_INDEX_BYTES = 32, 2 << 20
 _MIN_BATCHES = 4
 _THREADS_BYTES = 4 << 20
 _MAX_DEFAULT_LIMIT = 4 << 30
@@ -67,6 +68,11 @@ class Budget:
     def split_bytes(self, table: StoredTable, buckets: int) -> int:
         """What is read at once of a bucket that is being split. That takes the place of a bucket being read."""
         return int(_dealt_rows(table, buckets, self._beside_batches // _USUAL_BUCKET_SHARE) * (table.row_bytes + 4))
+
+    @property
+    def index_bytes(self) -> int:
+        """Of the map outputs' indexes, which are read for several buckets at once."""
+        return min(_MAX_INDEX_BYTES, self.limit // _INDEX_SHARE)
 
     def chunk_bytes(self, load: Load) -> int:
         in_flight = load.backend.gather_threads + 4

@@ -141,9 +141,10 @@ class _RunningBuckets(Scheduler[Store]):
         with self._spills.for_pass(rank_plan, deal, len(deal.tasks(table)), stop).closed_on_failure() as workspace:
             deal, board = Deal(*workspace.terms), workspace.board
             loaded.read(partial(self._complete, rank_plan, deal, workspace, stop))
-            outputs = MapOutputs(table, workspace, [one for task in deal.tasks(table) for one in board.result(task)])
-            coarse = dict(enumerate(deal.steps(rank_plan), deal.ranks.index(rank_plan.rank) * deal.coarse_buckets))
-            reader = BucketReader(self.load, rank_plan, budget, outputs, coarse, self._spills.for_split)
+            addresses = [address for task in deal.tasks(table) for address in board.result(task)]
+            outputs = MapOutputs(table, workspace, addresses, budget.index_bytes)
+            own = deal.ranks.index(rank_plan.rank) * deal.coarse_buckets, deal.steps(rank_plan)
+            reader = BucketReader(self.load, rank_plan, budget, outputs, *own, self._spills.for_split)
             reader.prepare(stop)
         self._spills.retire_with(reader, workspace)
         return MappedEpoch.in_turn(rank_plan, reader.buckets)

@@ -1,11 +1,13 @@
 """One rank's buckets, read back from a map pass. A coarse one is split again, shortly before it is due."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Bucket
 from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, Budget
@@ -31,25 +33,26 @@ class BucketReader:
         rank_plan: RankPlan,
         budget: Budget,
         outputs: MapOutputs,
-        coarse: Mapping[int, Sequence[range]],
+        first_bucket: int,
+        coarse: Sequence[Sequence[range]],
         new_workspace: Callable[[object], Workspace],
     ) -> None:
-        """`coarse` has this rank's buckets of the outputs, and the smaller ones that each is to become."""
+        """This rank's buckets of the outputs start at `first_bucket`. `coarse` has those that each is to become."""
         self._load, self._rank_plan, self._budget = load, rank_plan, budget
         self._outputs, self._coarse, self._new_workspace = outputs, coarse, new_workspace
-        self._first: list[_Split] = []
+        self._numbers = range(first_bucket, first_bucket + len(coarse))
+        self._prepared: Iterator[_Split] | None = None
 
     def prepare(self, stop: Stop) -> None:
         """Split the first coarse bucket now, so that the epoch starts with no wait."""
-        first = next(self._splits())
+        splits = self._splits()
+        first = next(splits)
         first.advance(1, stop)
-        self._first = [first]
+        self._prepared = _chained([first], splits)
 
     def buckets(self, stop: Stop) -> Iterator[Bucket]:
-        splits, first, self._first = self._splits(), self._first, []
-        if first:
-            next(splits)
-        for segments, (steps,) in self._small(_chained(first, splits), stop):
+        splits, self._prepared = self._prepared or self._splits(), None
+        for segments, (steps,) in _small(splits, stop):
             stop.check()
             yield self._reduce(segments, steps)
 
@@ -59,32 +62,23 @@ class BucketReader:
             return reduce_bucket(backend, self._rank_plan, steps, block, places.astype(np.int64))
 
     def _splits(self) -> Iterator["_Split"]:
-        return (self._split(_Spilled(self._outputs.segments(number), own)) for number, own in self._coarse.items())
+        """It does not refer to the reader, which holds it and whose end frees the map pass's space."""
+        new = partial(_Split, self._load.host, self._rank_plan, self._budget, self._new_workspace, on_disk=True)
+        return map(new, map(_Spilled, self._outputs.segments(self._numbers), self._coarse))
 
-    def _split(self, spilled: _Spilled) -> "_Split":
-        (segments, buckets), budget = spilled, self._budget
-        nbytes = segments.nbytes + segments.rows * (BUCKET_INDEX_BYTES - 4)
-        if len(buckets) == 1 and nbytes > budget.max_bucket_bytes:  # The order put long lists together.
-            (steps,) = buckets
-            if len(steps) == 1:
-                budget.check_batch(segments.rows, nbytes)
-            count = min(len(steps), max(2, -(-nbytes // budget.bucket_bytes(nbytes))))
-            buckets = [steps[own.start : own.stop] for own in even_cuts(len(steps), count)]
-        return _Split(self._load, self._rank_plan, _Spilled(segments, buckets), budget, self._new_workspace)
 
-    def _small(self, splits: Iterator["_Split"], stop: Stop) -> Iterator[_Spilled]:
-        """Each bucket that is handed on pays for a like share of the next split, so that no reducer takes long."""
-        current = next(splits, None)
-        while current:
-            current.advance(1, stop)
-            following, buckets = next(splits, None), current.spilled.buckets
-            parts = self._small(map(self._split, current.parts()), stop) if buckets[1:] else [current.spilled]
-            for part in parts:
-                yield part
-                if following:
-                    done = part.buckets[0].stop - buckets[0].start
-                    following.advance(done / (buckets[-1].stop - buckets[0].start), stop)
-            current = following
+def _small(splits: Iterator["_Split"], stop: Stop) -> Iterator[_Spilled]:
+    """Each bucket that is handed on pays for a like share of the next split, so that no reducer takes long."""
+    current = next(splits, None)
+    while current:
+        current.advance(1, stop)
+        following, buckets = next(splits, None), current.spilled.buckets
+        for part in _small(current.parts(), stop) if len(buckets) > 1 else [current.spilled]:
+            yield part
+            if following:
+                done = part.buckets[0].stop - buckets[0].start
+                following.advance(done / (buckets[-1].stop - buckets[0].start), stop)
+        current = following
 
 
 def _chained(first: list["_Split"], rest: Iterable["_Split"]) -> Iterator["_Split"]:
@@ -95,37 +89,55 @@ def _chained(first: list["_Split"], rest: Iterable["_Split"]) -> Iterator["_Spli
 
 
 class _Split:
-    """The second level of dealing. Its outputs are read again within moments, so they seldom reach the disk."""
+    """The second level of dealing, for a bucket that needs one. What it writes is read again within moments."""
 
     def __init__(
         self,
-        load: Load,
+        host: Backend,
         rank_plan: RankPlan,
-        spilled: _Spilled,
         budget: Budget,
         new_workspace: Callable[[object], Workspace],
+        spilled: _Spilled,
+        *,
+        on_disk: bool = False,
     ) -> None:
-        self.spilled, self._host = spilled, load.host
+        """Rows that may have left the page cache are `on_disk`."""
+        self._host, self._budget, self._on_disk = host, budget, on_disk
+        self._new = partial(_Split, host, rank_plan, budget, new_workspace)
+        self.spilled = segments, buckets = _within_limit(spilled, budget)
         self._groups, self._outputs = deque[Segments](), list[Address]()
-        if len(spilled.buckets) > 1:
-            self._groups += spilled.segments.cut(budget.split_bytes(spilled.segments.table, len(spilled.buckets)))
-            self._bounds = bucket_bounds(rank_plan, spilled.buckets) - rank_plan.place(spilled.buckets[0].start)
+        if len(buckets) > 1:
+            self._groups += segments.cut(budget.split_bytes(segments.table, len(buckets)))
+            self._bounds = bucket_bounds(rank_plan, buckets) - rank_plan.place(buckets[0].start)
             self._workspace = new_workspace(self)
-        for first in list(self._groups)[:_GROUPS_AHEAD] or [spilled.segments]:
+        for first in (list(self._groups)[:_GROUPS_AHEAD] or [segments]) if on_disk else []:
             first.read_ahead()
 
     def advance(self, share: float, stop: Stop) -> None:
         """Have that share of the rows split."""
         while self._groups and len(self._outputs) < share * (len(self._outputs) + len(self._groups)):
             stop.check()
-            if len(self._groups) > _GROUPS_AHEAD:
+            if self._on_disk and len(self._groups) > _GROUPS_AHEAD:
                 self._groups[_GROUPS_AHEAD].read_ahead()
             block, places = self._groups.popleft().read(self._host)
             part = KeyedBlock(block, places.astype(np.int64))
             self._outputs.append(write_output(self._host, self._workspace, [part], self._bounds))
             del block, places, part
 
-    def parts(self) -> Iterator[_Spilled]:
+    def parts(self) -> Iterator["_Split"]:
         """They can be read for as long as this lasts."""
-        outputs = MapOutputs(self.spilled.segments.table, self._workspace, self._outputs)
-        return (_Spilled(outputs.segments(number), [steps]) for number, steps in enumerate(self.spilled.buckets))
+        table, buckets = self.spilled.segments.table, self.spilled.buckets
+        outputs = MapOutputs(table, self._workspace, self._outputs, self._budget.index_bytes)
+        pairs = zip(outputs.segments(range(len(buckets))), buckets, strict=True)
+        return (self._new(_Spilled(segments, [steps])) for segments, steps in pairs)
+
+
+def _within_limit(spilled: _Spilled, budget: Budget) -> _Spilled:
+    """An order may put long lists together, which shows only once they are dealt."""
+    segments, (steps, *others) = spilled
+    if others or (nbytes := segments.nbytes + segments.rows * (BUCKET_INDEX_BYTES - 4)) <= budget.max_bucket_bytes:
+        return spilled
+    if len(steps) == 1:
+        budget.check_batch(segments.rows, nbytes)
+    count = min(len(steps), max(2, -(-nbytes // budget.bucket_bytes(nbytes))))
+    return _Spilled(segments, [steps[own.start : own.stop] for own in even_cuts(len(steps), count)])

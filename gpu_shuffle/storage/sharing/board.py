@@ -22,12 +22,12 @@ from gpu_shuffle.storage.sharing import rendezvous
 # Locks of an open file, not of a process, so that two loaders in one process exclude each other too.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _LOCK = struct.Struct("hhqqi4x")
-_NUMBER, _SPAN = struct.Struct("q"), struct.Struct("qq")
-COUNTERS = 7
+COUNTERS = 4
 _END = COUNTERS
 """The board's own counter: where the next result goes."""
+_COUNTS, _SPAN = struct.Struct(f"{COUNTERS + 1}q"), struct.Struct("qq")
 _TERMS = -1
-_FIRST_SPAN = _NUMBER.size * (COUNTERS + 1) + _SPAN.size
+_FIRST_SPAN = 4 * _SPAN.size  # After the counts and the terms' span. Being aligned, none lies across two pages.
 _COUNTING = 1 << 40  # The byte that is locked while a counter changes.
 _FIRST_WAIT, _LONGEST_WAIT = 0.0005, 0.02
 
@@ -44,7 +44,7 @@ class Board:
         """`terms` are JSON values on which all who work on it must agree. It is private until made `shared`."""
         board, end = cls(RawFile.in_memory(label), shared=False), _FIRST_SPAN + tasks * _SPAN.size
         os.ftruncate(board.file.descriptor, end)
-        board.add(_END, end)
+        board._reserve(end)
         board.finish(_TERMS, terms)
         return board
 
@@ -89,7 +89,7 @@ class Board:
 
     def finish(self, task: int, result: Any = None) -> None:
         text = json.dumps(result).encode()
-        start = self.add(_END, len(text))
+        start = self._reserve(len(text))
         self._write(text, start)
         self._write(_SPAN.pack(start, len(text)), _FIRST_SPAN + task * _SPAN.size)
         if task in self._claimed:
@@ -112,28 +112,24 @@ class Board:
     def claimed_elsewhere(self, task: int) -> bool:
         return self._fcntl(_F_OFD_GETLK, fcntl.F_WRLCK, task) != fcntl.F_UNLCK
 
-    def count(self, counter: int) -> int:
-        return int(_NUMBER.unpack(os.pread(self.file.descriptor, _NUMBER.size, counter * _NUMBER.size))[0])
-
-    def add(self, counter: int, amount: int) -> int:
-        """Gives what the counter was."""
-        with self.counting():
-            before = self.count(counter)
-            self._write(_NUMBER.pack(before + amount), counter * _NUMBER.size)
-        return before
+    def counts(self) -> list[int]:
+        return list(_COUNTS.unpack(os.pread(self.file.descriptor, _COUNTS.size, 0)))
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Within it, no other process changes a counter."""
-        if _COUNTING in self._claimed:
-            yield
-            return
+    def counting(self) -> Iterator[list[int]]:
+        """The counts, to be changed while no other process can. The first `COUNTERS` are the caller's."""
         while not self.claim(_COUNTING):
             time.sleep(_FIRST_WAIT)
         try:
-            yield
+            yield (counts := self.counts())
+            self._write(_COUNTS.pack(*counts), 0)
         finally:
             self.release(_COUNTING)
+
+    def _reserve(self, nbytes: int) -> int:
+        with self.counting() as counts:
+            counts[_END] += nbytes
+        return counts[_END] - nbytes
 
     def _span(self, task: int) -> tuple[int, int]:
         return _SPAN.unpack(os.pread(self.file.descriptor, _SPAN.size, _FIRST_SPAN + task * _SPAN.size))

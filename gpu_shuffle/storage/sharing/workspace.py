@@ -11,7 +11,7 @@ from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.storage.raw_files import HUGE_PAGE, OUT_OF_MEMORY, PAGE, Extent, Folder, RawFile, round_up
 from gpu_shuffle.storage.sharing import rendezvous
-from gpu_shuffle.storage.sharing.board import Board
+from gpu_shuffle.storage.sharing.board import COUNTERS, Board
 
 Address: TypeAlias = Sequence[int]
 """An extent as JSON values, which mean the same in every process: its file's number, its start and its size."""
@@ -19,7 +19,7 @@ Address: TypeAlias = Sequence[int]
 _PROTOCOL = 1  # Raise it when anything in a workspace changes its meaning, so that releases do not share one.
 _PRIVATE = "gpu_shuffle"
 # The board's counters. The first two are the files' ends.
-_MEMORY, _DISK, _HELD, _HELD_BRIEFLY = range(4)
+_MEMORY, _DISK, _HELD, _HELD_BRIEFLY = range(COUNTERS)
 
 _open: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
 
@@ -96,17 +96,15 @@ class Workspace:
     def held(self) -> int:
         """The bytes that have been given out in memory, to any process."""
         with suppress(OSError):  # Another thread may have closed it.
-            return self.board.count(_HELD)
+            return self.board.counts()[_HELD]
         return 0
 
     def allocate(self, nbytes: int, *, briefly: bool = False) -> Address:
         """Whole pages. Those needed only `briefly` are discarded as others are filled, so the two are counted apart."""
-        board, held = self.board, _HELD_BRIEFLY if briefly else _HELD
-        with board.counting():
-            needed = board.count(held) + nbytes
-            if needed <= self._memory_bytes:
-                board.add(held, nbytes)
-                number, unit = _MEMORY, HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE
+        held = _HELD_BRIEFLY if briefly else _HELD
+        with self.board.counting() as counts:
+            if (needed := counts[held] + nbytes) <= self._memory_bytes:
+                counts[held], number, unit = needed, _MEMORY, HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE
             elif len(self.files) > _DISK:
                 number, unit = _DISK, PAGE
             else:
@@ -114,15 +112,16 @@ class Workspace:
                     f"The packed rows take at least {readable_bytes(needed)}, and "
                     f"{readable_bytes(self._memory_bytes)} of RAM is free. {OUT_OF_MEMORY}"
                 )
-            file, start = self.files[number], round_up(board.count(number), unit)
-            board.add(number, start + round_up(nbytes, PAGE) - board.count(number))
-            file.grow_to(board.count(number))
+            start = round_up(counts[number], unit)
+            counts[number] = start + round_up(nbytes, PAGE)
+            self.files[number].grow_to(counts[number])
         return number, start, nbytes
 
     def write_off(self, extent: Extent) -> None:
         """It is about to be discarded."""
         if extent.file is self.files[_MEMORY]:
-            self.board.add(_HELD, -extent.size)
+            with self.board.counting() as counts:
+                counts[_HELD] -= extent.size
 
     def count_spills(self, count: Callable[[int], None]) -> None:
         """Report the bytes that this process writes to the disk."""
