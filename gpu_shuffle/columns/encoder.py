@@ -76,7 +76,7 @@ class RowEncoder:
     @cached_property
     def guess_is_complete(self) -> bool:
         inputs = zip(self.guess.inputs, self.guess.ranges, strict=True)
-        return all(span or not slot.ranged for (slot, _), span in inputs)
+        return all(span or not slot.ranged or not width for (slot, width), span in inputs)
 
     @property
     def row_bytes(self) -> float:

@@ -54,7 +54,9 @@ def keep(
             return write(draft)
 
 
-def keep_json(entry: Path, make: Callable[[], Any], verify: Callable[[Any], None] = lambda _: None) -> Any:
+def keep_json(
+    entry: Path, make: Callable[[], Any], verify: Callable[[Any], None] = lambda _: None, stop: Stop = NEVER
+) -> Any:
     """`keep` for JSON values. `verify` checks any other files that they describe."""
 
     def read() -> Any:
@@ -72,7 +74,7 @@ def keep_json(entry: Path, make: Callable[[], Any], verify: Callable[[Any], None
     def check(found: Any) -> str:
         return digest(entry.name, found)
 
-    return keep(entry, read, write)
+    return keep(entry, read, write, stop)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.digests import Key
+from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import Array, Vector, from_arrow, to_arrow
 from gpu_shuffle.sources.schemas import conform
 from gpu_shuffle.sources.selections import Selection
@@ -88,6 +89,8 @@ class DecodeRequest:
     max_bytes: int = 2**63
     """For what the device decodes at once."""
     page_limit: PageLimit | None = None
+    stop: Stop = NEVER
+    """For a fragment with long work to do before its first piece."""
     checked: set[tuple[str, ...]] = field(default_factory=set)
     """The columns whose decoding on the device has been compared with Arrow's."""
 

@@ -99,7 +99,7 @@ class Cache(Store):
             draft.mkdir()
             files = self._open_draft(draft, os.O_CREAT | os.O_EXCL)
         with closing(
-            Workspace.join(_draft_key(self._load, files), Room(0, self._folder), building.terms_of(load), stop)
+            Workspace.join(_draft_key(self._load, files), Room(0, self._folder), partial(building.terms_of, load), stop)
         ) as space:
             while not space.board.claim(building.SPARE_TASK):
                 stop.check()

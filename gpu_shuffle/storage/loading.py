@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -117,7 +117,7 @@ class Load:
         """
         threads = max(1, min(self.backend.decode_threads, limit.nbytes // _THREAD_BYTES))
         began, rows, pack = time.perf_counter(), 0, partial(self._pack, Context(self.backend), stop, room)
-        tasks = self._tasks(threads, limit._replace(nbytes=limit.nbytes // threads), parts)
+        tasks = self._tasks(threads, limit._replace(nbytes=limit.nbytes // threads), parts, stop)
         with closing(ordered_map(pack, tasks, threads=threads, ahead=threads, name="decode")) as done:
             for blocks in done:
                 rows += sum(map(len, blocks))
@@ -143,10 +143,10 @@ class Load:
             return concatenate(backend, blocks, room)
 
     def _tasks(
-        self, threads: int, limit: Limit, parts: Iterable[range] | None
+        self, threads: int, limit: Limit, parts: Iterable[range] | None, stop: Stop
     ) -> Iterator[tuple[Iterable[Piece], int]]:
         """Pieces for a thread to pack, and the rows before them."""
-        request, first = self.request(limit), 0
+        request, first = replace(self.request(limit), stop=stop), 0
         task_rows = min(_TASK_BYTES, limit.nbytes // 8) / self.encoder.row_bytes
         parts = [range(len(self.scan.fragments))] if parts is None else parts
         for unit in (unit for part in parts for unit in self.scan.decodables(request, part)):

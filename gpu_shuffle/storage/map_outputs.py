@@ -5,7 +5,7 @@ output is a *segment*. Its columns are the rows' words; their uint32 places in t
 and its values.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -64,11 +64,11 @@ def _item_bytes(items: NDArray[Any]) -> int:
 
 class MapOutputs:
     def __init__(
-        self, table: StoredTable, workspace: Workspace, addresses: Sequence[Address], index_bytes: int
+        self, table: StoredTable, workspace: Workspace, addresses: Iterable[Address], index_bytes: int
     ) -> None:
         """It holds up to `index_bytes` of their indexes, or one bucket's entries."""
         self._table, self._files, self._index_bytes = table, workspace.files, index_bytes
-        self._numbers, self._starts, _ = np.array(addresses, np.int64).T
+        self._numbers, self._starts, _ = np.fromiter(addresses, (np.int64, 3)).T
 
     def segments(self, buckets: range) -> Iterator["Segments"]:
         """Those of each bucket in turn."""

@@ -113,6 +113,14 @@ class RawFile:
         if self.folder:
             spans.read_ahead(self.descriptor, starts, sizes)
 
+    def map(self) -> Bytes:
+        """The whole of it, since each mapping takes a descriptor."""
+        if not os.fstat(self.descriptor).st_size:
+            return np.empty(0, np.uint8)
+        # Not every GPU can read memory that is mapped read-only.
+        access = mmap.ACCESS_READ if self.folder else mmap.ACCESS_WRITE
+        return np.frombuffer(mmap.mmap(self.descriptor, 0, access=access), np.uint8)
+
     def _writing(self) -> AbstractContextManager[None]:
         return writing_to(*self.folder) if self.folder else _writing_to_memory()
 
@@ -139,6 +147,8 @@ class Extent:
         """Raise if these spans are known to be damaged. Whatever reads does this; a mapping's user must."""
 
     def write(self, array: NDArray[Any], offset: int = 0) -> None:
+        if offset + array.nbytes > self.size:
+            raise IndexError(f"{array.nbytes:,} bytes at {offset:,} do not fit in an extent of {self.size:,}.")
         self.file.write(as_bytes(array), self.start + offset)
 
     def read_into(self, target: Bytes, offset: int = 0) -> None:
@@ -152,13 +162,6 @@ class Extent:
 
     def read_ahead(self, starts: Indices, sizes: Indices) -> None:
         self.file.read_ahead(self.start + starts, sizes)
-
-    def map(self) -> Bytes:
-        if not self.size:
-            return np.empty(0, np.uint8)
-        # Not every GPU can read memory that is mapped read-only.
-        access = mmap.ACCESS_READ if self.file.folder else mmap.ACCESS_WRITE
-        return np.frombuffer(mmap.mmap(self.file.descriptor, self.size, access=access, offset=self.start), np.uint8)
 
     def expect_writes(self, first: int, stop: int) -> None:
         """In memory, back the bytes with huge pages, which most systems give to shared memory only when told to.

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from gpu_shuffle.common.threads import Stop
@@ -62,7 +63,9 @@ class UnnamedStore(Store):
 
     def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
         load = self._load
-        with Workspace.join(key_of(load), self._room, terms_of(load), stop).closed_on_failure() as self._workspace:
+        with Workspace.join(
+            key_of(load), self._room, partial(terms_of, load), stop
+        ).closed_on_failure() as self._workspace:
             self._workspace.count_spills(self._on_spill)
             self.table = TableBuilder(load, self._workspace, stop, limit).build()
 

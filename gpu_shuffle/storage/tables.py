@@ -73,7 +73,8 @@ class StoredTable:
     @cached_property
     def mapped(self) -> Block:
         """Every row, where it lies. Use only those that have been verified."""
-        return self._block_of([extent.map() for extent in self.extents])
+        files = {file: file.map() for file in {extent.file for extent in self.extents}}
+        return self._block_of([files[extent.file][extent.start :][: extent.size] for extent in self.extents])
 
     def verify(self, stop: Stop) -> None:
         for extent in self.extents:

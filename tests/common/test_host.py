@@ -117,6 +117,14 @@ def test_wide_rows_larger_than_ram_are_read_from_the_cache(system_files, tmp_pat
             assert loader.stats()["bytes_spilled"] == loader.stats()["bytes_held"] == 0
 
 
+def test_ranks_that_may_be_elsewhere_lend_buckets_no_memory(system_files, tmp_path):
+    source = data.keys(tmp_path / "data", 100_000)
+    system_files({"cgroup/job/memory.max": 600_000, "cgroup/job/memory.current": 0})
+    with gs.Loader(source, 10, device="cpu", rank=0, world_size=64) as loader:
+        list(loader)
+        assert loader.stats()["bytes_held"] <= 200_000 < loader.stats()["bytes_spilled"]
+
+
 def test_a_shared_table_that_cannot_fit_is_refused_before_it_is_decoded(system_files, tmp_path, monkeypatch):
     source = data.keys(tmp_path / "data", 100_000)
     system_files({"cgroup/job/memory.max": 500_000, "cgroup/job/memory.current": 0})

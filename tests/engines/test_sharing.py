@@ -151,6 +151,21 @@ def test_where_processes_cannot_find_each_other_each_builds_its_own(source, deco
     assert len(decodes) == 16 * RANKS
 
 
+def test_a_table_of_many_lists_takes_few_descriptors(tmp_path):
+    source, before = data.write(tmp_path, {f"c{i}": ["a", "bc"] for i in range(50)}), len(memory_files())
+    with gs.Loader(source, 2, device="cpu", engine=gs.Shared(), order=gs.Sequential()) as loader:
+        assert data.batches(loader, "c49") == [["a", "bc"]]
+        assert len(memory_files()) <= before + 4
+
+
+def test_a_stack_with_an_empty_part_beside_a_list(tmp_path, engine):
+    table = {"key": np.arange(40), "none": pa.array([[]] * 40, pa.list_(pa.int64())), "word": list("ab" * 20)}
+    columns = {"stack": gs.Stack(["key", "none"]), "word": "word"}
+    with gs.Loader(data.write(tmp_path, table), 8, columns=columns, device="cpu", engine=engine) as loader:
+        found = data.columns(loader)
+    assert sorted(zip(found["stack"], found["word"], strict=True)) == [([key], "ab"[key % 2]) for key in range(40)]
+
+
 def test_a_frame_is_not_shared_and_says_so():
     explained = gs.Loader({"x": [1, 2]}, 1, device="cpu", engine=gs.Shared()).explain()
     assert "No rank shares them, as" in explained

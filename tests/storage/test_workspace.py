@@ -29,7 +29,7 @@ def room(tmp_path):
 @pytest.fixture
 def join(key, room):
     with ExitStack() as stack:
-        yield lambda terms=None: stack.enter_context(closing(Workspace.join(key, room, Terms(4, terms), NEVER)))
+        yield lambda terms=None: stack.enter_context(closing(Workspace.join(key, room, lambda: Terms(4, terms), NEVER)))
 
 
 def test_the_first_sets_the_terms_and_all_see_the_same_bytes(join):
@@ -40,7 +40,9 @@ def test_the_first_sets_the_terms_and_all_see_the_same_bytes(join):
     assert [address[0] for address in addresses] == [0, 0, 1, 0, 0]  # Only the third is on the disk.
     for address, piece in zip(addresses, pieces, strict=True):
         one.extent(address).write(piece)
-    assert [other.extent(address).map().tolist() for address in addresses] == [piece.tolist() for piece in pieces]
+    assert [other.files[file].map()[start:][:size].tolist() for file, start, size in addresses] == [
+        piece.tolist() for piece in pieces
+    ]
 
 
 def test_spans_of_many_columns_are_read_apart_and_a_short_file_is_named(room):

@@ -74,7 +74,7 @@ class _RunningBuckets(Scheduler[Store]):
         self._settings, self._budget, self._spill_dir, cache = settings, budget, spill_dir, Cache.of(load)
         share = budget.host_bytes // (settings.max_concurrent_epochs + (cache is None))
         self._spills = Spills(load.key, Room(share, Folder(spill_dir, "spill_dir")), settings.max_concurrent_epochs)
-        table_room = self._spills.room._replace(memory_bytes=share * (load.sharers if load.is_shared else 1))
+        table_room = self._spills.room_of(load.sharers if load.is_shared else 1)
         self._store = cache or UnnamedStore(load, table_room, self._spills.count)
         if threads := load.backend.gather_threads:
             self.gatherers = self._pool("gather", threads)
@@ -137,14 +137,13 @@ class _RunningBuckets(Scheduler[Store]):
             cuts = bucket_steps(rank_plan, budget.bucket_rows(table, rank_plan.place(rank_plan.steps)), least)
             in_place = DiskReader(self.load, loaded, rank_plan, budget.max_bucket_bytes, budget.check_batch)
             return MappedEpoch.in_turn(rank_plan, partial(in_place.buckets, cuts))
-        deal = Deal.of(table, rank_plan, self._spills.ranks(rank_plan), budget, least)
-        with self._spills.for_pass(rank_plan, deal, len(deal.tasks(table)), stop).closed_on_failure() as workspace:
+        deal_for = partial(Deal.of, table, rank_plan, budget, least)
+        with self._spills.for_pass(table, rank_plan, deal_for, stop).closed_on_failure() as workspace:
             deal, board = Deal(*workspace.terms), workspace.board
             loaded.read(partial(self._complete, rank_plan, deal, workspace, stop))
-            addresses = [address for task in deal.tasks(table) for address in board.result(task)]
+            addresses = (address for task in deal.tasks(table) for address in board.result(task))
             outputs = MapOutputs(table, workspace, addresses, budget.index_bytes)
-            own = deal.ranks.index(rank_plan.rank) * deal.coarse_buckets, deal.steps(rank_plan)
-            reader = BucketReader(self.load, rank_plan, budget, outputs, *own, self._spills.for_split)
+            reader = BucketReader(self.load, rank_plan, budget, outputs, deal, self._spills.for_split)
             reader.prepare(stop)
         self._spills.retire_with(reader, workspace)
         return MappedEpoch.in_turn(rank_plan, reader.buckets)

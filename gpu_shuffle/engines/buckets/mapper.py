@@ -41,7 +41,7 @@ class Deal(NamedTuple):
 
     @classmethod
     def of(
-        cls, table: StoredTable, rank_plan: RankPlan, ranks: Sequence[int], budget: Budget, least: int | None
+        cls, table: StoredTable, rank_plan: RankPlan, budget: Budget, least: int | None, ranks: Sequence[int]
     ) -> "Deal":
         rows = rank_plan.place(rank_plan.steps)
         buckets = bucket_count(rank_plan, budget.bucket_rows(table, rows), least)
@@ -58,10 +58,10 @@ class Deal(NamedTuple):
     def tasks(self, table: StoredTable) -> range:
         return range(-(-table.num_rows // self.task_rows))
 
-    def steps(self, rank_plan: RankPlan) -> list[list[range]]:
-        """The buckets of each coarse one."""
-        buckets = even_cuts(rank_plan.steps, self.buckets)
-        return [buckets[own.start : own.stop] for own in even_cuts(self.buckets, self.coarse_buckets)]
+    def steps(self, rank_plan: RankPlan) -> Iterator[list[range]]:
+        """The buckets of each coarse one. There may be tens of thousands in all."""
+        for own in even_cuts(self.buckets, self.coarse_buckets):
+            yield [range(*(rank_plan.steps * end // self.buckets for end in (i, i + 1))) for i in own]
 
 
 def _is_dense(table: StoredTable, dealt_rows: int) -> bool:

@@ -11,6 +11,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Bucket
 from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, Budget
+from gpu_shuffle.engines.buckets.mapper import Deal
 from gpu_shuffle.engines.reducers import bucket_bounds, even_cuts, reduce_bucket
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.storage.loading import Load
@@ -33,14 +34,11 @@ class BucketReader:
         rank_plan: RankPlan,
         budget: Budget,
         outputs: MapOutputs,
-        first_bucket: int,
-        coarse: Sequence[Sequence[range]],
+        deal: Deal,
         new_workspace: Callable[[object], Workspace],
     ) -> None:
-        """This rank's buckets of the outputs start at `first_bucket`. `coarse` has those that each is to become."""
         self._load, self._rank_plan, self._budget = load, rank_plan, budget
-        self._outputs, self._coarse, self._new_workspace = outputs, coarse, new_workspace
-        self._numbers = range(first_bucket, first_bucket + len(coarse))
+        self._outputs, self._deal, self._new_workspace = outputs, deal, new_workspace
         self._prepared: Iterator[_Split] | None = None
 
     def prepare(self, stop: Stop) -> None:
@@ -64,7 +62,9 @@ class BucketReader:
     def _splits(self) -> Iterator["_Split"]:
         """It does not refer to the reader, which holds it and whose end frees the map pass's space."""
         new = partial(_Split, self._load.host, self._rank_plan, self._budget, self._new_workspace, on_disk=True)
-        return map(new, map(_Spilled, self._outputs.segments(self._numbers), self._coarse))
+        first = self._deal.ranks.index(self._rank_plan.rank) * self._deal.coarse_buckets
+        segments = self._outputs.segments(range(first, first + self._deal.coarse_buckets))
+        return map(new, map(_Spilled, segments, self._deal.steps(self._rank_plan)))
 
 
 def _small(splits: Iterator["_Split"], stop: Stop) -> Iterator[_Spilled]:

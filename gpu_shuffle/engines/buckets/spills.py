@@ -1,7 +1,10 @@
 """The workspaces in which one loader's dealt rows wait, and the ranks that it deals for."""
 
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 from gpu_shuffle.common import ranks
 from gpu_shuffle.common.digests import digest
@@ -10,20 +13,27 @@ from gpu_shuffle.engines.buckets.mapper import Deal
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.storage.sharing import rendezvous
 from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
+from gpu_shuffle.storage.tables import StoredTable
 
 _SPLIT_SHARE = 16
 
 
 class Spills:
     def __init__(self, table_key: str | None, room: Room, epochs: int) -> None:
-        self._table_key, self.room, self._epochs, self.spilled = table_key, room, epochs, 0
+        self._table_key, self._room, self._epochs, self.spilled = table_key, room, epochs, 0
         self._live, self._passes = weakref.WeakSet[Workspace](), weakref.WeakSet[Workspace]()
         self._retired, self._spare_splits = deque[Workspace](), deque[Workspace]()
+        self._lock = threading.RLock()
         self._names: dict[tuple[str, int], rendezvous.Name | None] = {}
 
     @property
     def held(self) -> int:
-        return sum(workspace.held for workspace in list(self._live))
+        with self._lock:
+            return sum(workspace.held for workspace in self._live)
+
+    def room_of(self, sharers: int) -> Room:
+        """Ranks pool their memory, but only as many as it was divided among."""
+        return self._room._replace(memory_bytes=self._room.memory_bytes * min(sharers, ranks.local_size()))
 
     def count(self, nbytes: int) -> None:
         self.spilled += nbytes
@@ -33,23 +43,29 @@ class Spills:
         if (key := self._group_key(rank_plan)) and (key, rank_plan.rank) not in self._names:
             self._names = {(key, rank_plan.rank): rendezvous.announce(key, rank_plan.rank)}
 
-    def ranks(self, rank_plan: RankPlan) -> list[int]:
-        """This one, those that have asked, and those that a launcher has started on this machine."""
-        rank, world_size = rank_plan.rank, rank_plan.schedule.batching.world_size
-        if (key := self._group_key(rank_plan)) is None:
-            return [rank]
-        asked = {numbers[0] for numbers in rendezvous.announced(key) if numbers[0] < world_size}
-        return sorted({rank, *asked, *ranks.neighbours(rank, world_size)})
-
-    def for_pass(self, rank_plan: RankPlan, deal: Deal, tasks: int, stop: Stop) -> Workspace:
+    def for_pass(
+        self, table: StoredTable, rank_plan: RankPlan, deal_for: Callable[[list[int]], Deal], stop: Stop
+    ) -> Workspace:
         """That of a map pass which serves this rank and is under way or done, or else a new one."""
-        group = self._group_key(rank_plan)
+        rank, world_size, group = rank_plan.rank, rank_plan.schedule.batching.world_size, self._group_key(rank_plan)
+        others = set[int]()
+        if group:
+            asked = (numbers[0] for numbers in rendezvous.announced(group) if numbers[0] < world_size)
+            others.update(asked, ranks.neighbours(rank, world_size))
+
+        def serves_this_rank(terms: Any) -> bool:
+            others.difference_update(served := Deal(*terms).ranks)
+            return rank in served
+
+        def terms() -> Terms:
+            deal = deal_for(sorted({rank, *others}))
+            return Terms(len(deal.tasks(table)), deal)
+
         if group is None and self._retired and self._retired[0].is_private:
-            (spare := self._retired.popleft()).rewind(Terms(tasks, deal))
+            (spare := self._retired.popleft()).rewind(terms())
             return spare
-        key = group and digest(group, rank_plan.schedule.origin, rank_plan.plan.identity())
-        room = self.room._replace(memory_bytes=self.room.memory_bytes * len(deal.ranks))
-        workspace = Workspace.join(key, room, Terms(tasks, deal), stop, lambda terms: rank_plan.rank in terms[0])
+        key = group and digest(group, table.layout.ranges, rank_plan.schedule.origin, rank_plan.plan.identity())
+        workspace = Workspace.join(key, self.room_of(len({rank, *others})), terms, stop, serves_this_rank)
         self._passes.add(workspace)
         return self._watch(workspace)
 
@@ -58,7 +74,7 @@ class Spills:
         try:
             (workspace := self._spare_splits.pop()).rewind(Terms())
         except IndexError:
-            room = self.room._replace(memory_bytes=self.room.memory_bytes // _SPLIT_SHARE)
+            room = self._room._replace(memory_bytes=self._room.memory_bytes // _SPLIT_SHARE)
             workspace = self._watch(Workspace.private(room, Terms()))
         weakref.finalize(owner, self._spare_splits.append, workspace).atexit = False
         return workspace
@@ -85,6 +101,7 @@ class Spills:
         return digest("ranks", self._table_key, batching) if self._table_key and batching.world_size > 1 else None
 
     def _watch(self, workspace: Workspace) -> Workspace:
-        self._live.add(workspace)
+        with self._lock:
+            self._live.add(workspace)
         workspace.count_spills(self.count)
         return workspace

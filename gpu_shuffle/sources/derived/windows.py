@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from gpu_shuffle.common import arrow_types, caching, checks
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.folders import writing_to
+from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.common.tokenizing import Tokenizer
-from gpu_shuffle.sources.fragments import Fragment, Types, numbered
+from gpu_shuffle.sources.fragments import DecodeRequest, Fragment, Piece, Types, numbered
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.scan import Scan, Source
 from gpu_shuffle.sources.statistics import Statistics
@@ -124,7 +125,11 @@ class Windows(Source):
                 return _TokenFile(os.dup(stream.fileno())), found
         path, entry = cache_dir / f"{key}.tokens", cache_dir / f"{key}.tokens.json"
 
+        written = False
+
         def write() -> dict[str, Any]:
+            nonlocal written
+            written = True
             with caching.drafted(path) as draft:
                 with writing_to(cache_dir, "cache_dir"):
                     stream = draft.open("xb")
@@ -135,15 +140,15 @@ class Windows(Source):
         def has_size(found: dict[str, Any]) -> None:
             caching.expect(f"the size of {path.name}", path.stat().st_size, found["count"] * dtype.itemsize)
 
-        def has_checksum(found: dict[str, Any]) -> None:
-            caching.expect(f"the checksum of {path.name}", caching.checksum(path), found["checksum"])
+        def verified(stop: Stop) -> int:
+            def has_checksum(found: dict[str, Any]) -> None:
+                caching.expect(f"the checksum of {path.name}", caching.checksum(path, stop), found["checksum"])
 
-        def verified() -> int:
-            caching.keep_json(entry, write, has_checksum)
+            caching.keep_json(entry, write, has_checksum, stop)
             return os.open(path, os.O_RDONLY)
 
         found = caching.keep_json(entry, write, has_size)
-        return _TokenFile(os.open(path, os.O_RDONLY), verified), found
+        return _TokenFile(os.open(path, os.O_RDONLY), None if written else verified), found
 
     def _write(self, scan: Scan, dtype: np.dtype[Any], stream: IO[bytes], folder: Path) -> dict[str, Any]:
         count, extremes = 0, []
@@ -175,15 +180,15 @@ class Windows(Source):
 class _TokenFile:
     """An open file of tokens, which threads and forks can read at once. It closes when dropped."""
 
-    def __init__(self, descriptor: int, open_verified: Callable[[], int] | None = None) -> None:
+    def __init__(self, descriptor: int, open_verified: Callable[[Stop], int] | None = None) -> None:
         self._descriptor, self._open_verified, self._lock = descriptor, open_verified, threading.Lock()
         weakref.finalize(self, os.close, descriptor).atexit = False  # Threads may still read it at exit.
 
-    def verify(self) -> None:
+    def verify(self, stop: Stop) -> None:
         """It is put off until windows are read, since they may all come from the cache of packed rows."""
         with self._lock:
             if self._open_verified:
-                verified = self._open_verified()
+                verified = self._open_verified(stop)
                 os.dup2(verified, self._descriptor, inheritable=False)
                 os.close(verified)
                 self._open_verified = None
@@ -207,6 +212,10 @@ class _Windows(Fragment):
         self._verify()
         return vars(self) | {"tokens": self._bytes(0, self.stored_rows), "first_token": 0}
 
+    def decode(self, request: DecodeRequest) -> Iterator[Piece]:
+        self._verify(request.stop)
+        yield from super().decode(request)
+
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         self._verify()
         for first in range(0, self.stored_rows, max_rows):
@@ -224,9 +233,9 @@ class _Windows(Fragment):
     def fingerprint(self, types: Types) -> object:
         return digest_bytes(self._bytes(0, 1))
 
-    def _verify(self) -> None:
+    def _verify(self, stop: Stop = NEVER) -> None:
         if isinstance(self.tokens, _TokenFile):
-            self.tokens.verify()
+            self.tokens.verify(stop)
 
     def _bytes(self, first: int, rows: int) -> bytes:
         start = (self.first_token + first * self.length) * self.dtype.itemsize

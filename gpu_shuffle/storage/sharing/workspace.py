@@ -53,15 +53,20 @@ class Workspace:
 
     @classmethod
     def join(
-        cls, key: str | None, room: Room, terms: Terms, stop: Stop, suits: Callable[[Any], bool] = lambda _: True
+        cls,
+        key: str | None,
+        room: Room,
+        terms: Callable[[], Terms],
+        stop: Stop,
+        suits: Callable[[Any], bool] = lambda _: True,
     ) -> "Workspace":
         """The machine's workspace for `key` whose terms suit, or else a new one. With no key it is private."""
         if key is None:
-            return cls.private(room, terms)
+            return cls.private(room, terms())
         with rendezvous.turn(_versioned(key, room), stop):
             if found := cls.find(key, room, suits):
                 return found
-            made = cls.private(room, terms, _versioned(key, room))
+            made = cls.private(room, terms(), _versioned(key, room))
             with suppress(OSError):  # With no /proc it stays private.
                 made.board = Board(made.board.file, shared=True)
                 made._announce(_versioned(key, room))

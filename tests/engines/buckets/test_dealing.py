@@ -71,6 +71,8 @@ def test_one_pass_serves_the_ranks_that_have_started_and_a_late_one_deals_for_it
                 rank.set_epoch(epoch), same.set_epoch(epoch)
                 assert data.exact(list(rank)) == data.exact(list(same))
             assert sum(mapped) == passes * 900
+            spilled = [rank.stats()["bytes_spilled"] for rank in ranks]
+            assert epoch or spilled[2] < 1.5 * spilled[1]  # No rank is dealt for twice.
 
 
 def test_the_first_pass_serves_the_ranks_that_a_launcher_started_here(source, tmp_path, mapped, monkeypatch):
