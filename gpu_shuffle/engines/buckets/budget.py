@@ -15,7 +15,7 @@ from gpu_shuffle.storage.tables import StoredTable
 BUCKET_INDEX_BYTES = 24
 """For each row of a bucket: its place as stored and as used, and the index that orders it."""
 _MAPPER_INDEX_BYTES = 32  # For each row of a mapped block: its number, key and bucket, and its place twice.
-_LIST_HEADROOM = 0.8  # Buckets of lists vary in size.
+_LIST_HEADROOM = 0.8  # Buckets and blocks of lists vary in size.
 
 _BUCKET_SHARE, _MAPPER_SHARE, _BATCHES_SHARE, _SPILL_SHARE = 6, 5, 8, 32
 _USUAL_BUCKET_SHARE = 8
@@ -103,7 +103,8 @@ class Budget:
 def _dealt_rows(table: StoredTable, buckets: int, nbytes: int) -> int:
     """Rows that are being dealt are in memory twice: as read, and sorted by bucket."""
     easy = _EASY_SEGMENT_BYTES * max(_EASY_BUCKETS // 4, buckets) / max(1.0, table.row_bytes)
-    return max(1, int(min(easy, nbytes / _with_overhead(2 * table.row_bytes, _MAPPER_INDEX_BYTES))))
+    room = nbytes * (_LIST_HEADROOM if table.lists else 1)
+    return max(1, int(min(easy, room / _with_overhead(2 * table.row_bytes, _MAPPER_INDEX_BYTES))))
 
 
 def _with_overhead(row_bytes: float, index_bytes: int) -> float:
