@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CLOSED = "The loader was closed."
+CLOSED = "The loader was closed."
 _FINALIZER_SECONDS = 1.0
 _SIGNAL_SECONDS = 0.2
 _Work: TypeAlias = tuple[Future[Any] | None, Callable[..., Any], tuple[Any, ...]]
@@ -37,7 +37,7 @@ class Stop(threading.Event):
 
     def check(self) -> None:
         if self.is_set():
-            raise CancelledError(_CLOSED)
+            raise CancelledError(CLOSED)
         if self._parent is not None:
             self._parent.check()
 
@@ -54,7 +54,7 @@ class _Task(Future[R]):
                 with contextlib.suppress(TimeoutError, CancelledError):
                     self.exception(_SIGNAL_SECONDS)
             if self.cancelled():
-                raise CancelledError(_CLOSED)
+                raise CancelledError(CLOSED)
             return super().result(timeout)
         finally:
             del self  # A traceback holds this frame, which would close a reference cycle.
@@ -126,7 +126,7 @@ class Pool:
     def _post(self, work: _Work) -> None:
         with self._lock:
             if self._closed:
-                raise CancelledError(_CLOSED)
+                raise CancelledError(CLOSED)
             self._tasks.put(work)
             if len(self._threads) < self._size:
                 thread = threading.Thread(target=self._work, name=f"gpu_shuffle-{self._name}", daemon=True)
@@ -139,7 +139,7 @@ class Pool:
                 return queue.get(timeout=_SIGNAL_SECONDS)
             except Empty:
                 pass
-        raise CancelledError(_CLOSED)
+        raise CancelledError(CLOSED)
 
     def _work(self) -> None:
         while task := self._tasks.get():

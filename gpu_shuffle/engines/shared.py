@@ -110,7 +110,7 @@ class RunningMapped(_RunningShared):
                 yield reduce_bucket(backend, rank_plan, steps, block, np.arange(len(block)))
             self._verifying = self._verifying or self._worker.submit(store.verify, self._stop)
         if left:
-            yield Bucket(left, store.table.mapped, rows)
+            yield Bucket(left, store.read(lambda table: table.mapped), rows)
 
 
 class _RunningFetcher(_RunningShared, Scheduler[Store]):

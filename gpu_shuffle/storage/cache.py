@@ -58,7 +58,7 @@ class Cache(Store):
         self._stop, self._limit = stop, limit
         self._keep(lazily=True)
 
-    def read(self, action: Callable[[StoredTable], T]) -> T:
+    def _read_table(self, action: Callable[[StoredTable], T]) -> T:
         table = self.table
         with suppress(DamagedError):
             return action(table)
@@ -68,7 +68,7 @@ class Cache(Store):
         return action(self.table)
 
     def _keep(self, *, lazily: bool) -> None:
-        self.table = caching.keep(self._entry, partial(self._read, lazily), self._write, self._stop, self._help)
+        self._table = caching.keep(self._entry, partial(self._read, lazily), self._write, self._stop, self._help)
 
     def _read(self, lazily: bool) -> StoredTable:
         manifest, encoder = _manifest(self._entry), self._load.encoder

@@ -24,6 +24,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 PAGE = mmap.ALLOCATIONGRANULARITY
 HUGE_PAGE = 1 << 21
 OUT_OF_MEMORY = "Pass engine=Buckets(spill_dir=...), or load fewer columns."
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC, _MADV_REMOVE, _MADV_COLLAPSE = 1, 9, 25  # Linux's own, which Python may have been built without.
 
 
@@ -62,7 +63,7 @@ class RawFile:
         if sys.platform != "linux":
             return cls.unnamed(Folder(Path(tempfile.gettempdir()), "TMPDIR"))
         # conda's Python, which the RAPIDS container has, is built for a C library too old for os.memfd_create.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _MFD_CLOEXEC)
+        descriptor = _LIBC.memfd_create(label.encode(), _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), f"{os.strerror(ctypes.get_errno())}: could not make a file in memory")
         os.fchmod(descriptor, 0o600)

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from gpu_shuffle.common.threads import Stop
+from gpu_shuffle.common.threads import CLOSED, Stop
 from gpu_shuffle.storage.building import TableBuilder, key_of, terms_of
 from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
 from gpu_shuffle.storage.sharing.workspace import Room, Workspace
@@ -16,8 +17,14 @@ T = TypeVar("T")
 
 
 class Store(ABC):
-    table: StoredTable
-    """Once it is open. Reading it may find damage, which `read` mends."""
+    _table: StoredTable | None = None
+
+    @property
+    def table(self) -> StoredTable:
+        """Once it is open. Reading it may find damage, which `read` mends."""
+        if (table := self._table) is None:
+            raise CancelledError(CLOSED)
+        return table
 
     @abstractmethod
     def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
@@ -25,14 +32,19 @@ class Store(ABC):
 
     def read(self, action: Callable[[StoredTable], T]) -> T:
         """What `action` makes of the table. It may be called again, on a table with the same rows and layout."""
-        return action(self.table)
+        try:
+            return self._read_table(action)
+        except OSError:
+            if self._table is None:  # Another thread closed its files meanwhile.
+                raise CancelledError(CLOSED) from None
+            raise
 
     def verify(self, stop: Stop) -> None:
         self.read(lambda table: table.verify(stop))
 
     @property
     def nbytes(self) -> int:
-        table = vars(self).get("table")
+        table = self._table
         return table.nbytes if table else 0
 
     @property
@@ -41,7 +53,10 @@ class Store(ABC):
         return 0
 
     def close(self) -> None:
-        vars(self).pop("table", None)
+        self._table = None
+
+    def _read_table(self, action: Callable[[StoredTable], T]) -> T:
+        return action(self.table)
 
 
 class UnnamedStore(Store):
@@ -67,7 +82,7 @@ class UnnamedStore(Store):
             key_of(load), self._room, partial(terms_of, load), stop
         ).closed_on_failure() as self._workspace:
             self._workspace.count_spills(self._on_spill)
-            self.table = TableBuilder(load, self._workspace, stop, limit).build()
+            self._table = TableBuilder(load, self._workspace, stop, limit).build()
 
     def close(self) -> None:
         super().close()

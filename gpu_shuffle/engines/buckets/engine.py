@@ -75,7 +75,7 @@ class _RunningBuckets(Scheduler[Store]):
         share = budget.host_bytes // (settings.max_concurrent_epochs + (cache is None))
         self._spills = Spills(load.key, Room(share, Folder(spill_dir, "spill_dir")), settings.max_concurrent_epochs)
         table_room = self._spills.room_of(load.sharers if load.is_shared else 1)
-        self._store = cache or UnnamedStore(load, table_room, self._spills.count)
+        self._store = cache or UnnamedStore(load, table_room, self._spills.spilled.add)
         if threads := load.backend.gather_threads:
             self.gatherers = self._pool("gather", threads)
 
@@ -100,7 +100,7 @@ class _RunningBuckets(Scheduler[Store]):
         ]
 
     def usage(self) -> Usage:
-        return Usage(self._store.held + self._spills.held, self._spills.spilled)
+        return Usage(self._store.held + self._spills.held, self._spills.spilled.total)
 
     def close(self) -> None:
         super().close()

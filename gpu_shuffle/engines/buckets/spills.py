@@ -18,9 +18,18 @@ from gpu_shuffle.storage.tables import StoredTable
 _SPLIT_SHARE = 16
 
 
+class ByteCount:
+    """Files report to this and not to `Spills`, which holds them."""
+
+    total = 0
+
+    def add(self, nbytes: int) -> None:
+        self.total += nbytes
+
+
 class Spills:
     def __init__(self, table_key: str | None, room: Room, epochs: int) -> None:
-        self._table_key, self._room, self._epochs, self.spilled = table_key, room, epochs, 0
+        self._table_key, self._room, self._epochs, self.spilled = table_key, room, epochs, ByteCount()
         self._live, self._passes = weakref.WeakSet[Workspace](), weakref.WeakSet[Workspace]()
         self._retired, self._spare_splits = deque[Workspace](), deque[Workspace]()
         self._lock = threading.RLock()
@@ -34,9 +43,6 @@ class Spills:
     def room_of(self, sharers: int) -> Room:
         """Ranks pool their memory, but only as many as it was divided among."""
         return self._room._replace(memory_bytes=self._room.memory_bytes * min(sharers, ranks.local_size()))
-
-    def count(self, nbytes: int) -> None:
-        self.spilled += nbytes
 
     def announce(self, rank_plan: RankPlan) -> None:
         """Ask the machine's other ranks to deal for this one too."""
@@ -103,5 +109,5 @@ class Spills:
     def _watch(self, workspace: Workspace) -> Workspace:
         with self._lock:
             self._live.add(workspace)
-        workspace.count_spills(self.count)
+        workspace.count_spills(self.spilled.add)
         return workspace
