@@ -75,7 +75,10 @@ def files(tmp_path_factory):
 @needs_rapids
 @pytest.mark.parametrize("kind", ["parquet", "cudf"])
 @pytest.mark.parametrize("name", ORDERS)
-def test_no_row_comes_to_the_host(machine, files, name, kind):
+def test_no_row_comes_to_the_host(machine, files, name, kind, monkeypatch):
+    # The rank is alone on its machine. Several would pass their shares of the rows on through the host.
+    for variable, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(variable, value)
     order, source = ORDERS[name], files if kind == "parquet" else cudf_frame(LARGE)
     options = {"batch_size": 512, "count": 1, "engine": gs.Resident(), "rank": 1, "world_size": 2}
     machine.counts.clear()
