@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from gpu_shuffle.columns.ragged import Ragged as Ragged
     from gpu_shuffle.columns.ragged import RaggedBatch as RaggedBatch
     from gpu_shuffle.columns.stack import Stack as Stack
-    from gpu_shuffle.columns.vocabularies import vocabulary as vocabulary
     from gpu_shuffle.compat.datasets import ShufflingDataset as ShufflingDataset
     from gpu_shuffle.compat.torch_datasets import TorchShufflingDataset as TorchShufflingDataset
     from gpu_shuffle.engines.base import Engine as Engine
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from gpu_shuffle.engines.cluster.launch import launch as launch
     from gpu_shuffle.engines.resident import Resident as Resident
     from gpu_shuffle.engines.shared import Shared as Shared
+    from gpu_shuffle.fitting import vocabulary as vocabulary
     from gpu_shuffle.loader import BatchInfo as BatchInfo
     from gpu_shuffle.loader import Loader as Loader
     from gpu_shuffle.orders.base import Order as Order
@@ -51,7 +51,6 @@ _MODULES = {
     "columns.padded": ("Padded", "PaddedBatch"),
     "columns.ragged": ("Ragged", "RaggedBatch"),
     "columns.stack": ("Stack",),
-    "columns.vocabularies": ("vocabulary",),
     "compat.datasets": ("ShufflingDataset",),
     "compat.torch_datasets": ("TorchShufflingDataset",),
     "engines.base": ("Engine",),
@@ -60,6 +59,7 @@ _MODULES = {
     "engines.cluster.launch": ("launch",),
     "engines.resident": ("Resident",),
     "engines.shared": ("Shared",),
+    "fitting": ("vocabulary",),
     "loader": ("BatchInfo", "Loader"),
     "orders.base": ("Order", "Sequential", "Shuffle"),
     "orders.by_length": ("ByLength",),

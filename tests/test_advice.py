@@ -368,13 +368,6 @@ def test_too_many_rows_for_an_index(monkeypatch):
     assert load(gs.split(table, [0.5, 0.5])[0], order=gs.Stratified("x"))
 
 
-def test_settings_that_a_cluster_cannot_take():
-    pytest.importorskip("distributed")
-    with pytest.raises(ValueError, match="Leave it out, or use Resident or Buckets"):
-        load(files({"x": [1]}), engine=gs.Cluster(), cache_dir="cache")
-    assert all(load(files({"x": [1]}), engine=engine, cache_dir="cache") for engine in (gs.Resident(), gs.Buckets()))
-
-
 def test_a_gpu_that_is_not_there(machine):
     with pytest.raises(ValueError, match="Pass an index below that"):
         load(NUMBERS, device="cuda:9")

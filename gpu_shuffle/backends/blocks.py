@@ -1,14 +1,16 @@
 """What is done with blocks and vectors, on any back end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gpu_shuffle.backends.permutation import RowNumbers, Runs
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import dtypes
-from gpu_shuffle.rows import Array, Block, Layout, Lists, Range, Vector
+from gpu_shuffle.rows import Array, Block, Layout, Lists, Range, Vector, offsets_of
 from gpu_shuffle.rows.layout import common_layout, layout_of, union
 
 _TRIM_BYTES = 64 << 20
@@ -61,6 +63,22 @@ def take_vector(backend: Backend, vector: Vector, rows: Array) -> Vector:
     return Vector(len(rows), valid, values, offsets, children)
 
 
+def concatenate_vectors(backend: Backend, vectors: Sequence[Vector]) -> Vector:
+    xp, first = backend.xp, vectors[0]
+    if len(vectors) == 1:
+        return first
+    valid = values = offsets = None
+    if any(vector.valid is not None for vector in vectors):
+        valid = xp.concatenate([xp.ones(one.size, np.bool_) if one.valid is None else one.valid for one in vectors])
+    if first.values is not None:
+        values = xp.concatenate([dtypes.as_bits(vector.values) for vector in vectors]).view(first.values.dtype)
+    if first.offsets is not None:
+        offsets = offsets_of(xp.concatenate([xp.diff(vector.offsets) for vector in vectors]), xp)
+    children = zip(*(vector.children for vector in vectors), strict=True)
+    joined = tuple(concatenate_vectors(backend, own) for own in children)
+    return Vector(sum(vector.size for vector in vectors), valid, values, offsets, joined)
+
+
 def write_words(backend: Backend, block: Block, layout: Layout, words: Array) -> None:
     """Write the block's rows to `words` in `layout`, whose ranges must cover the block's."""
     if block.layout == layout:
@@ -79,19 +97,25 @@ def write_words(backend: Backend, block: Block, layout: Layout, words: Array) ->
         backend.pack(layout, inputs, words[first : first + rows])
 
 
-def concatenate(backend: Backend, blocks: list[Block], words: Array | None = None) -> Block:
+def concatenate(backend: Backend, blocks: list[Block], words: Array | None = None, *, briefly: bool = False) -> Block:
     """Join `blocks` in their common layout, emptying the list so that each is freed once copied.
 
-    `words` is for blocks whose own words already lie in it, end to end.
+    `words` is for blocks whose own words already lie in it, end to end. A block that is needed only `briefly` lies in
+    slabs, and no memory is given back for it, which on a GPU would wait for training.
     """
+
+    def empty(shape: tuple[int, ...], dtype: Any) -> Array:
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return backend.slab(nbytes).view(dtype).reshape(shape) if briefly and nbytes else backend.empty(shape, dtype)
+
     layout = common_layout(block.layout for block in blocks)
     warnings = frozenset().union(*(block.warnings for block in blocks))
     rows, in_place = sum(map(len, blocks)), words is not None
-    joined = backend.empty((rows, layout.words), np.uint64) if words is None else words
+    joined = empty((rows, layout.words), np.uint64) if words is None else words
     lists = []
     for parts in zip(*(block.lists for block in blocks), strict=True):
         shape = (sum(len(part.values) for part in parts), *parts[0].values.shape[1:])
-        lists.append(Lists(backend.empty(shape, parts[0].values.dtype), backend.empty(rows + 1, np.int64)))
+        lists.append(Lists(empty(shape, parts[0].values.dtype), empty((rows + 1,), np.int64)))
         del parts
     first, freed, filled = 0, 0, [0] * len(lists)
     blocks.reverse()
@@ -104,7 +128,7 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
             dtypes.as_bits(target.values)[start : filled[index]] = dtypes.as_bits(source.values)
             target.offsets[first : first + len(block) + 1] = source.offsets + start
         first, freed = first + len(block), freed + block.nbytes - in_place * block.words.nbytes
-        if freed > _TRIM_BYTES:
+        if freed > _TRIM_BYTES and not briefly:
             backend.trim()  # Else the decoder's pool keeps the blocks' memory, and the peak doubles.
             freed = 0
     return Block(layout, joined, tuple(lists), warnings)

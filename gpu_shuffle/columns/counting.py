@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.blocks import take_vector
+from gpu_shuffle.backends.blocks import concatenate_vectors, take_vector
 from gpu_shuffle.backends.lookups import as_keys, lookup_of, places_in
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types
-from gpu_shuffle.rows import Array, Vector, offsets_of, to_arrow
+from gpu_shuffle.rows import Array, Vector, to_arrow
 from gpu_shuffle.sources.fragments import DecodeRequest
 from gpu_shuffle.sources.scan import Scan
 
@@ -56,7 +56,7 @@ def most_frequent(scan: Scan, request: DecodeRequest, min_count: int, max_size: 
 
 
 def _add_up(backend: Backend, parts: Sequence[_Counts]) -> _Counts:
-    xp, items = backend.xp, _joined(backend, [part.items for part in parts])
+    xp, items = backend.xp, concatenate_vectors(backend, [part.items for part in parts])
     counts = xp.concatenate([part.counts for part in parts])
     if not items.size:
         return _Counts(items, counts)
@@ -69,15 +69,6 @@ def _add_up(backend: Backend, parts: Sequence[_Counts]) -> _Counts:
     if items.values is None and not places_in(backend, lookup_of(backend, distinct), items).all():
         raise _CollisionError
     return _Counts(distinct, totals[1:] - totals[:-1])
-
-
-def _joined(backend: Backend, vectors: Sequence[Vector]) -> Vector:
-    """Of numbers or strings, none of them null."""
-    xp, size = backend.xp, sum(vector.size for vector in vectors)
-    if vectors[0].values is not None:
-        return Vector(size, values=xp.concatenate([vector.values for vector in vectors]))
-    offsets = offsets_of(xp.concatenate([xp.diff(vector.offsets) for vector in vectors]), xp)
-    return Vector(size, offsets=offsets, children=(_joined(backend, [vector.children[0] for vector in vectors]),))
 
 
 def _largest(backend: Backend, total: _Counts, min_count: int, max_size: int | None) -> _Counts:

@@ -5,13 +5,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.common.threads import Pool, Stop
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Array, Block
+from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage.loading import Load
 
 T = TypeVar("T")
@@ -84,6 +84,10 @@ class RunningEngine(ABC, Generic[T]):
         They are on the device if the rows are, and otherwise on the host.
         """
 
+    def column_scan(self, column: str) -> Scan:
+        """`Engine.column_scan`, from any thread."""
+        return self.load.scan
+
     @abstractmethod
     def explain(self) -> list[str]:
         """Sentences on how the engine will work."""
@@ -124,8 +128,9 @@ class Engine(ABC):
     @abstractmethod
     def open(self, load: Load) -> RunningEngine[Any]: ...
 
-    def check(self, cache_dir: Path | None) -> None:  # noqa: B027 - Most engines take any setting.
-        """Refuse a setting of the loader that this engine cannot honour."""
+    def column_scan(self, scan: Scan, column: str) -> Scan:
+        """The same rows, for an order to read one column from."""
+        return scan
 
     def with_reducers(self, num_reducers: int | None, max_concurrent_epochs: int | None) -> "Engine":
         """This engine with the settings of a `ShufflingDataset`, where they are not None and apply."""

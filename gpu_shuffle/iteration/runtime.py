@@ -44,8 +44,6 @@ class Runtime:
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"engine must be None, Resident(), Shared(), Buckets(...) or Cluster(...), got {engine!r}.")
-        if engine is not None:
-            engine.check(cache_dir)
         self.scan, self.encoder, self.device = scan, encoder, device
         self._engine, self._sampling, self._cache_dir = engine, sampling, cache_dir
         self._reducers: tuple[int | None, int | None] = (None, None)
@@ -181,7 +179,7 @@ class Runtime:
         return self.scan.type_of(column)
 
     def read(self, column: str) -> Iterator[pa.Array]:
-        for piece in self.scan.read(column):
+        for piece in self._column_scan(column).read(column):
             self.check_usable()
             yield piece
 
@@ -203,11 +201,17 @@ class Runtime:
 
     def vectors(self, backend: Backend, projection: Projection) -> Iterator[Vector]:
         request = DecodeRequest(backend, [projection], {projection.column: self.type_of(projection.column)})
-        for piece in self.scan.pieces(request):
+        for piece in self._column_scan(projection.column).pieces(request):
             self.check_usable()
             with backend.background():
                 vector = piece.vectors()[projection]
             yield vector
+
+    def _column_scan(self, column: str) -> Scan:
+        self.check_usable()
+        if running := self._running:
+            return running.column_scan(column)
+        return self._engine.column_scan(self.scan, column) if self._engine else self.scan
 
     def padding(self, key: Hashable) -> int:
         lists = {own: m.feature.length_multiple for own, m in self.encoder.members.items() if m.feature.length_multiple}

@@ -56,6 +56,11 @@ class Plan(ABC):
         return 0
 
     @property
+    def is_closed_form(self) -> bool:
+        """Whether it is computed from a few numbers, and so is cheap to send."""
+        return not self.nbytes
+
+    @property
     def digest(self) -> str:
         """A hash of the order where the seed, epoch and arguments do not settle it, checked on resume."""
         return ""

@@ -147,6 +147,10 @@ def cached_ranges(cache_dir: Path, scan: Scan, encoder_fingerprint: str | None) 
     return None
 
 
+def is_cached(cache_dir: Path, key: str) -> bool:
+    return os.path.exists(_entry(cache_dir, key) / _MANIFEST)
+
+
 def _entry(cache_dir: Path, key: str) -> Path:
     return cache_dir / f"rows-v{VERSION}-{key}"
 

@@ -37,7 +37,7 @@ def from_series(series: Any) -> Borrowed | None:
     from gpu_shuffle.backends.cuda import libcudf  # noqa: PLC0415 - It needs pylibcudf.
 
     column, dtype = series.to_pylibcudf()[0], series.dtype
-    if dtype.name == "category" or hasattr(dtype, "pyarrow_dtype"):
+    if dtype.name == "category" or (hasattr(dtype, "pyarrow_dtype") and dtype.kind not in "biuf"):
         return None
     type = dtype.to_arrow() if column.type().id() in libcudf.DECIMALS else _physical_type(column)
     if type is None:

@@ -15,7 +15,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.rows import Array, Vector, from_arrow
 
-_MAX_OFFSET = 2**31 - 1
+MAX_OFFSET = 2**31 - 1
 _DAY_SECONDS = 86_400
 
 
@@ -72,7 +72,7 @@ def _column(vector: Vector, type: pa.DataType, nullable: bool = True) -> plc.Col
     elif vector.offsets is None:
         children = [_column(child, field.type) for child, field in zip(vector.children, type, strict=True)]
     else:
-        items, wide = vector.children[0], vector.children[0].size > _MAX_OFFSET
+        items, wide = vector.children[0], vector.children[0].size > MAX_OFFSET
         offsets = Vector(vector.size + 1, values=vector.offsets if wide else vector.offsets.astype(np.int32))
         children = [_column(offsets, pa.int64() if wide else pa.int32())]
         if arrow_types.is_text(type):

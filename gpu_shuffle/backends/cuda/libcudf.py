@@ -24,6 +24,9 @@ def vector_of(column: plc.Column, type: pa.DataType, first: int, count: int) -> 
         return Vector(count, valid, _decimal_words(column, first, count))
     if arrow_types.is_number(type):
         return Vector(count, valid, spans.view(column.data(), arrow_types.stored_dtype(type)[0], first, count))
+    if pa.types.is_struct(type):
+        fields = zip(column.children(), type, strict=True)
+        return Vector(count, valid, children=tuple(vector_of(one, field.type, first, count) for one, field in fields))
     if count:
         stored = column.child(0)
         width = plc.types.size_of(stored.type())  # Strings of over 2 GiB in all have 64-bit offsets.
@@ -59,6 +62,8 @@ def _decimal_words(column: plc.Column, first: int, count: int) -> Array:
 def _check_type(found: plc.DataType, type: pa.DataType) -> None:
     if arrow_types.is_list(type):
         alike = found.id() == plc.TypeId.LIST
+    elif pa.types.is_struct(type):
+        alike = found.id() == plc.TypeId.STRUCT
     elif pa.types.is_decimal(type):
         alike = found.id() in DECIMALS and found.scale() == -type.scale
     elif pa.types.is_duration(type):  # Parquet has no such type, and the reader is not given Arrow's schema.

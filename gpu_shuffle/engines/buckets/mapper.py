@@ -1,8 +1,8 @@
 """One epoch's map pass, which the ranks of a machine make together, on the host."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from gpu_shuffle.rows import Block
 from gpu_shuffle.storage.map_outputs import KeyedBlock, write_output
 from gpu_shuffle.storage.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.tables import StoredTable
+
+PositionsOf: TypeAlias = Callable[[Backend, int, int], tuple[Indices, Indices]]
+"""`Plan.positions_of`, for the rows of a table."""
 
 # A disk reads small segments at a fraction of its speed. Below the first size a second level costs less.
 _LEAST_SEGMENT_BYTES, _COARSE_SEGMENT_BYTES = 16 << 10, 64 << 10
@@ -70,9 +73,18 @@ def _is_dense(table: StoredTable, dealt_rows: int) -> bool:
 
 class Mapper:
     def __init__(
-        self, host: Backend, table: StoredTable, budget: Budget, rank_plan: RankPlan, deal: Deal, workspace: Workspace
+        self,
+        host: Backend,
+        table: StoredTable,
+        budget: Budget,
+        rank_plan: RankPlan,
+        deal: Deal,
+        workspace: Workspace,
+        positions_of: PositionsOf | None = None,
     ) -> None:
-        self._host, self._table, self._plan, self._workspace = host, table, rank_plan.plan, workspace
+        """`positions_of` is for a table that has only some of the source's rows."""
+        self._host, self._table, self._workspace = host, table, workspace
+        self._positions_of = positions_of or rank_plan.plan.positions_of
         self._task_rows, self._keys = deal.task_rows, Keys(rank_plan, deal.ranks)
         self._bounds = self._keys.bounds([range(own[0].start, own[-1].stop) for own in deal.steps(rank_plan)])
         rows = budget.mapper_rows(table, deal.buckets * len(deal.ranks), dense=_is_dense(table, self._keys.count))
@@ -97,7 +109,7 @@ class Mapper:
         host, first = self._host, rows.start
         for block in self._table.blocks(host, rows, *self._limits):
             stop.check()
-            own, keys = self._plan.positions_of(host, first, first + len(block))
+            own, keys = self._positions_of(host, first, first + len(block))
             first += len(block)
             self._keys.replace_positions(keys)
             each_once = len(own) == len(block) and bool((own[1:] > own[:-1]).all())

@@ -1,17 +1,19 @@
 """A Dask client whose waits can be stopped, and notice a lost worker or scheduler.
 
-Tasks are pinned to workers, since Dask's work stealing would otherwise move whole shards to whichever
-worker is idle. A task pinned to a dead worker waits for ever, so every wait here watches its workers.
+Tasks are pinned to workers, since ranks must know whom to ask for a shard's rows.
+A task pinned to a dead worker waits for ever, so every wait here watches its workers.
 """
 
 import asyncio
 import contextvars
+import pickle
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as threaded
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import dask
@@ -20,23 +22,21 @@ from dask.task_spec import Task
 from dask.utils import parse_timedelta
 from distributed.comm import get_address_host, parse_address
 from distributed.protocol.pickle import dumps
+from distributed.protocol.serialize import ToPickle
 
 from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.common.threads import Stop
+from gpu_shuffle.engines.cluster.messages import PLUGIN, Answer, LostError, MissingError, Request
 
 Remote: TypeAlias = Any
 """A `distributed.Future`."""
 Pinned: TypeAlias = tuple[Task, str]
 """A task and its worker."""
 
-_STOP_CHECK_SECONDS = 0.1
+_STOP_CHECK_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
 _MESSAGE_BYTES = 8 << 20  # Dask warns of any graph above 10 MB.
-
-
-class LostError(RuntimeError):
-    """A worker, or something that it held, is gone. The scheduler is not."""
 
 
 def check_client(client: object) -> None:
@@ -94,7 +94,7 @@ class ClusterClient:
         with suppress(ValueError):
             worker = distributed.get_worker()
             if worker.scheduler.address == self.scheduler:
-                self.own_worker = worker.address
+                self.own_worker, self._worker = worker.address, worker
                 # Where `get_worker` finds one, Dask hands that worker's data over without a copy.
                 for variable, value in contextvars.copy_context().items():
                     if value is worker:
@@ -145,31 +145,40 @@ class ClusterClient:
             chunks = [self.ship(f"gpu_shuffle_chunk-{digest_bytes(chunk)}", chunk) for chunk in chunks]
         return self.client.submit(_join, *chunks, key=key)
 
-    def scatter(self, values: Mapping[str, object], worker: str, stop: Stop) -> list[Remote]:
-        """Put `values` on `worker`, past the scheduler, under keys that must be unique."""
-
-        def send() -> Any:
-            return self.client.scatter(dict(values), [worker], direct=True)
-
-        # Where it finds a worker of its own, Dask keeps the values there, whatever it is asked.
-        operation = send if worker == self.own_worker else partial(contextvars.Context().run, send)
-        return list(self.call(operation, [worker], stop).values())
-
     def run(self, tasks: Sequence[Pinned], stop: Stop) -> list[Any]:
-        """The tasks' results, straight from their workers. The first error among them is raised as it is."""
-        workers = {worker for _, worker in tasks}
         with releasing(self.submit(tasks)) as remotes:
-            gather = self._begin(lambda: self.client.gather(remotes, direct=True))
-            try:
-                return list(self._result(gather, workers, stop))
-            except LostError as lost:
-                if lost.__cause__ is None or not any(remote.status == "error" for remote in remotes):
-                    raise
-                error = lost.__cause__
-            finally:
-                if not gather.done():
-                    self._end_gather(gather, remotes)
+            return self.gather(remotes, {worker for _, worker in tasks}, stop)
+
+    def gather(
+        self,
+        remotes: Sequence[Remote],
+        workers: Collection[str],
+        stop: Stop,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> list[Any]:
+        """Results straight from their workers, or the first error as it is. Unless it returns, it may release them."""
+        gather = self._begin(lambda: self.client.gather(remotes, direct=True))
+        try:
+            return list(self._result(gather, workers, stop, meanwhile))
+        except LostError as lost:
+            if lost.__cause__ is None or not any(remote.status == "error" for remote in remotes):
+                raise
+            error = lost.__cause__
+        finally:
+            if not gather.done():
+                self._end_gather(gather, remotes)
         raise error
+
+    def ask(self, requests: Mapping[str, Request], stop: Stop) -> dict[str, Answer]:
+        """Each worker's answer to its request, past the scheduler."""
+        answers = self.call(lambda: asyncio.gather(*starmap(self._ask, requests.items())), requests, stop)
+        return dict(zip(requests, answers, strict=True))
+
+    def tell(self, requests: Mapping[str, Request]) -> None:
+        """`ask`, with no wait and no error."""
+        with suppress(ConnectionError):
+            for worker, request in requests.items():
+                self._begin(partial(self._tell, worker, request))
 
     def call(self, operation: Callable[[], Any], workers: Collection[str], stop: Stop) -> Any:
         """Run one of the client's methods, unless one of `workers` leaves first."""
@@ -181,9 +190,20 @@ class ClusterClient:
 
     def close(self) -> None:
         if self._owned:
-            # Data on its way to a worker would stay there unknown to the scheduler.
             threaded.wait(list(self._calls), _SETTLE_SECONDS)
             self.client.close()
+
+    async def _ask(self, worker: str, request: Request) -> Answer:
+        if worker == self.own_worker:  # With no copy, so device memory stays where it is.
+            answer: Answer = await self._worker.plugins[PLUGIN].answer(request, local=True)
+            return answer
+        reply = await getattr(self.client.rpc(worker), PLUGIN)(request=ToPickle(request))
+        if reply is None:  # No such handler.
+            return MissingError(f"the worker {worker} was restarted")
+        return pickle.loads(reply["error"]) if "error" in reply else list(reply["items"])
+
+    async def _tell(self, worker: str, request: Request) -> None:
+        await asyncio.wait_for(self._ask(worker, request), _SETTLE_SECONDS)
 
     def _begin(self, operation: Callable[[], Any]) -> "threaded.Future[tuple[Any, BaseException | None]]":
         """Calls are abandoned, never cancelled: a client's gathers share one task, which would die too."""
@@ -200,9 +220,17 @@ class ClusterClient:
         call.add_done_callback(self._calls.discard)
         return call
 
-    def _result(self, call: "threaded.Future[Any]", workers: Collection[str], stop: Stop) -> Any:
+    def _result(
+        self,
+        call: "threaded.Future[Any]",
+        workers: Collection[str],
+        stop: Stop,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Any:
         roll_call = time.monotonic() + _ROLL_CALL_SECONDS
         while not self._ends_soon(call, stop):
+            if meanwhile:
+                meanwhile()
             if time.monotonic() > roll_call:
                 self.check_present(workers, stop)
                 roll_call = time.monotonic() + _ROLL_CALL_SECONDS

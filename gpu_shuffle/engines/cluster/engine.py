@@ -1,12 +1,15 @@
 """The `Cluster` engine's settings. Importing this needs no Dask."""
 
 import importlib.util
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from gpu_shuffle.common.threads import NEVER
 from gpu_shuffle.engines.base import RunningEngine
 from gpu_shuffle.engines.scheduler import ReducingEngine
+from gpu_shuffle.sources.frames.dask_frames import default_client
+from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage.loading import Load
 
 
@@ -43,12 +46,13 @@ class Cluster(ReducingEngine):
 
         check_client(self.client)
 
-    def check(self, cache_dir: Path | None) -> None:
-        if cache_dir is not None:
-            raise ValueError(
-                "cache_dir does nothing with Cluster, whose packed rows live on the workers. Leave it out, or "
-                "use Resident or Buckets."
-            )
+    def column_scan(self, scan: Scan, column: str) -> Scan:
+        from gpu_shuffle.engines.cluster import client, columns  # noqa: PLC0415 - They import Dask.
+
+        if self.client is None and default_client() is None:  # A loader needs none until it starts.
+            return scan
+        with closing(client.ClusterClient(self.client)) as cluster:
+            return columns.read_on_workers(cluster, scan, column, NEVER)
 
     def open(self, load: Load) -> RunningEngine[Any]:
         from gpu_shuffle.engines.cluster.running import RunningCluster  # noqa: PLC0415 - It imports Dask.

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_shuffle.common.checks import readable_bytes
+from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop, result_if_ready
 from gpu_shuffle.engines.base import Bucket, Upcoming, Usage
-from gpu_shuffle.engines.cluster.client import ClusterClient
+from gpu_shuffle.engines.cluster.client import ClusterClient, pickled
+from gpu_shuffle.engines.cluster.collection import as_partitions
+from gpu_shuffle.engines.cluster.columns import read_on_workers
 from gpu_shuffle.engines.cluster.fetcher import Fetcher
-from gpu_shuffle.engines.cluster.shards import Shards
+from gpu_shuffle.engines.cluster.messages import ON_GPUS
+from gpu_shuffle.engines.cluster.spread import Job, Spread
+from gpu_shuffle.engines.cluster.worker.loading import load_shard
 from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.sources.frames.partitions import PartitionRows
+from gpu_shuffle.sources.scan import Scan
+from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Load
 
 _AHEAD = 2  # Buckets on their way or waiting, beside the one in use.
@@ -31,7 +40,8 @@ class RunningCluster(Scheduler[Fetcher]):
     def __init__(self, load: Load, settings: ReducingEngine, client: Any) -> None:
         super().__init__(load, _AHEAD, settings.max_concurrent_epochs)
         self._settings, self._client, self._held = settings, client, ExitStack()
-        self._shards: Shards | None = None
+        self._cache_dir = load.cache_dir if Cache.of(load) else None
+        self._shards: Spread | None = None
 
     def start(self) -> Future[Fetcher]:
         with self._lock:
@@ -45,16 +55,22 @@ class RunningCluster(Scheduler[Fetcher]):
         yield from super().buckets(rank_plan, upcoming)
 
     def lengths(self, index: int) -> NDArray[np.int64]:
-        return self.start().result().shards.lengths(index)
+        return self.start().result().lengths(index, self._stop)
+
+    def column_scan(self, column: str) -> Scan:
+        self.start()
+        return read_on_workers(self._cluster, self.load.scan, column, self._stop)
 
     def explain(self) -> list[str]:
         size, epochs = readable_bytes(self.usage().held or self.load.packed_bytes), self._settings.max_concurrent_epochs
         where = "the Dask cluster's workers"
-        if self._shards:
-            shards, workers = len(self._shards.bounds) - 1, self._shards.num_workers
-            where = f"the {workers} workers of {self._cluster.scheduler}, in {shards} shards"
+        if (shards := self._shards) and (fetcher := result_if_ready(self._loaded)):
+            kept = ", ".join(f"{readable_bytes(nbytes)} {storage}" for storage, nbytes in fetcher.kept.items())
+            where = f"the {shards.num_workers} workers of {self._cluster.scheduler}"
+            where += f", in {fetcher.num_shards} shards ({kept})"
         return [
             f"About {size} of packed rows are decoded by and kept on {where}, for all ranks.",
+            *([f"Each worker caches its own in {self._cache_dir}."] if self._cache_dir else []),
             f"This rank fetches up to {_AHEAD} buckets ahead, from up to {epochs} epoch{'s' * (epochs > 1)}.",
         ]
 
@@ -63,31 +79,47 @@ class RunningCluster(Scheduler[Fetcher]):
         return Usage(held=fetcher.nbytes if fetcher else 0)
 
     def close(self) -> None:
+        fetcher = result_if_ready(self._loaded)
         super().close()
         with self._lock:
             shards, self._shards, held = self._shards, None, self._held.pop_all()
         with held:
+            if fetcher:
+                fetcher.close()
             if shards:
                 shards.release()
             self.load.scan.release()
 
     def _load(self) -> Fetcher:
-        self._shards = shards = Shards(self.load, self._cluster, self._stop)
+        self._shards = shards = Spread(self._cluster, self.load.scan, self._job(), self._stop)
         try:
-            return Fetcher.load(self.load.backend, shards, self._cluster)
+            return Fetcher(self.load, shards, self._cluster)
         except BaseException:
             shards.release()  # While a failed task's key is held, Dask gives its error to all who ask.
             raise
 
+    def _job(self) -> Job:
+        load, cache_dir, for_gpu = self.load, self._cache_dir, self.load.backend.device != "cpu"
+        function, fingerprint = (
+            pickled(partial(load_shard, load.encoder, for_gpu, cache_dir)),
+            load.encoder.fingerprint(),
+        )
+        # An encoder with no fingerprint has a function in it. Workers run what the bytes say, so equal bytes will do.
+        name = digest(fingerprint or digest_bytes(function), for_gpu, str(cache_dir))
+        cache = (cache_dir, fingerprint) if cache_dir and fingerprint else None
+        job = Job("shard", name, function, load.encoder.types, load.packed_bytes, cache=cache)
+        if load.scan.identity is None or isinstance(load.scan.fragments[0], PartitionRows):  # A frame already.
+            return job
+        return replace(job, convert=partial(as_partitions, types=job.types, backend=load.backend))
+
     def _map(self, loaded: Fetcher, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
-        buckets = loaded.buckets(rank_plan, self._settings.num_reducers)
-        return MappedEpoch(rank_plan, lambda own: (partial(loaded.fetch, rank_plan, steps, own) for steps in buckets))
+        return loaded.map(rank_plan, self._settings.num_reducers, stop)
 
     def _warn_of_tcp(self, fetcher: Fetcher) -> None:
         cluster = self._cluster
         if cluster.carries_device_memory or cluster.scheduler in _warned_of_tcp:
             return
-        if fetcher.on_gpus and cluster.own_worker is None:
+        if ON_GPUS in fetcher.kept and cluster.own_worker is None:
             _warned_of_tcp.add(cluster.scheduler)
             warnings.warn(
                 f"The GPU workers of {cluster.scheduler} do not use UCX, so every row is copied through host memory "

@@ -1,5 +1,6 @@
 """Frames that are already in memory: pyarrow, pandas, and others that speak Arrow."""
 
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -55,6 +56,10 @@ class TableSlice(Fragment):
         # Pickling a slice would copy the whole buffers that it points into.
         return vars(self) | {"_table": self._table.take(np.arange(self.stored_rows))}
 
+    def contents(self) -> bytes:
+        """The same for the same rows. Cache keys of Dask frames are made of it."""
+        return pickle.dumps(self)
+
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         table = self._table.select(list(dict.fromkeys(map(self._column_of, names))))
         paths = {name: schemas.field_path(table.schema, name) for name in names}
@@ -88,18 +93,22 @@ class TableSlice(Fragment):
         return schemas.field_path(self._table.schema, name)[0]
 
 
-def from_pandas(frame: Any) -> tuple[pa.Table, dict[str, str]]:
-    """The frame with its named index levels, and why any column could not be converted."""
+def from_pandas(frame: Any, known: Types | None = None) -> tuple[pa.Table, dict[str, str]]:
+    """The frame with its named index levels, and why any column could not be converted.
+
+    `known` chooses columns, and has the types that were inferred from a frame of which this one is a part.
+    """
     columns = [(str(name), series) for name, series in frame.items()]
     columns += [
         (str(name), frame.index.get_level_values(level))
         for level, name in enumerate(frame.index.names)
         if name is not None and name not in frame.columns
     ]
+    columns = [(name, series) for name, series in columns if known is None or name in known]
     arrays, refused = [], {}
     for name, series in columns:
         try:
-            arrays.append(pa.array(series, from_pandas=True))
+            arrays.append(pa.array(series, known[name] if known and series.dtype == object else None, from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError) as error:  # It matters only if selected.
             arrays.append(pa.nulls(len(frame)))
             refused[name] = str(error.args[0])

@@ -1,41 +1,56 @@
 """Columns that are in a GPU's memory already, and are packed where they lie."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.backends.choice import Device
 from gpu_shuffle.backends.cuda import borrowed
 from gpu_shuffle.backends.cuda.borrowed import Borrowed
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.rows import Vector, to_arrow
+from gpu_shuffle.common.digests import digest
+from gpu_shuffle.common.dtypes import as_bits
+from gpu_shuffle.rows import Array, Vector, to_arrow
 from gpu_shuffle.sources.fragments import DecodeRequest, Fragment, Piece, Projection, numbered
 from gpu_shuffle.sources.frames.in_memory import Frame, TableSlice, library_of
 from gpu_shuffle.sources.on_device import selected_projections
 from gpu_shuffle.sources.scan import Scan, Source
 
+Columns: TypeAlias = Mapping[str, Borrowed | pa.Array | pa.ChunkedArray]
+
 _FRAGMENT_BYTES = 128 << 20
 _FIRST_ROWS = 16  # Most reads on the host want only a sample.
 
 
-def scan_of(columns: Mapping[str, Borrowed | pa.Array], num_rows: int, where: str) -> Scan:
+def scan_of(columns: Columns, num_rows: int, where: str) -> Scan:
     """At least one of the columns is on a GPU."""
-    on_gpu = {name: column for name, column in columns.items() if isinstance(column, Borrowed)}
-    gpu, *others = {column.gpu for column in on_gpu.values()}
-    if others:
-        raise ValueError(f"The columns of {where} are on cuda:{gpu} and cuda:{others[0]}. Move them to one GPU.")
-    borrowed.wait_for_writers(gpu)
-    backend = Device("cuda", gpu, "the columns are there").open(1)
-    table = pa.table({name: column for name, column in columns.items() if name not in on_gpu})
+    whole = GpuSlice.of(columns, num_rows, where)
+    whole.wait_for_writers()
     step = max(1, num_rows * _FRAGMENT_BYTES // max(1, sum(column.nbytes for column in columns.values())))
-    whole = _GpuSlice(backend, on_gpu, table, num_rows, 0, num_rows, where)
     slices = (whole.cut(first, min(step, num_rows - first)) for first in range(0, num_rows, step))
     schema = pa.schema({name: column.type for name, column in columns.items()})
     return Scan(where, tuple(columns), [(where, schema)], numbered(slices), identity=None, on_gpu=True)
+
+
+def any_on_gpu(columns: Columns) -> bool:
+    return any(isinstance(column, Borrowed) for column in columns.values())
+
+
+def cudf_columns(frame: Any, names: Container[str] | None = None) -> Columns:
+    """With the index's levels, as cuDF's own `to_arrow` has them. Only categories, structs and the like are copied."""
+    series, index = {str(name): frame[name] for name in frame.columns}, frame.index
+    if index.nlevels > 1:
+        for level, name in enumerate(index.names):
+            series.setdefault(str(level if name is None else name), index.get_level_values(level).to_series())
+    elif index.name is not None or type(index).__name__ != "RangeIndex":
+        series.setdefault(str(index.name or "index"), index.to_series())
+    chosen = {name: one for name, one in series.items() if names is None or name in names}
+    return {name: borrowed.from_series(one) or one.to_arrow() for name, one in chosen.items()}
 
 
 @dataclass(frozen=True)
@@ -47,19 +62,14 @@ class CudfFrame(Source):
         return cls(value) if library_of(value) == "cudf" and hasattr(value, "columns") else None
 
     def open(self, cache_dir: Path | None = None) -> Scan:
-        frame, index = self.frame, self.frame.index
-        series = {str(name): frame[name] for name in frame.columns} if index.nlevels == 1 else {}
-        if series and (index.name is not None or type(index).__name__ != "RangeIndex"):
-            series.setdefault(str(index.name or "index"), index.to_series())
-        found = {name: borrowed.from_series(one) for name, one in series.items()}
-        if not any(found.values()) or not len(frame):
-            return Frame(frame).open()
-        columns = {name: column or series[name].to_arrow() for name, column in found.items()}
-        return scan_of(columns, len(frame), "the cudf DataFrame")
+        columns = cudf_columns(self.frame) if len(self.frame) else {}
+        if not any_on_gpu(columns):
+            return Frame(self.frame).open()
+        return scan_of(columns, len(self.frame), "the cudf DataFrame")
 
 
 @dataclass(frozen=True, eq=False)
-class _GpuSlice(Fragment):
+class GpuSlice(Fragment):
     backend: Backend
     columns: Mapping[str, Borrowed]
     on_host: pa.Table
@@ -69,6 +79,15 @@ class _GpuSlice(Fragment):
     stored_rows: int
     where: str
 
+    @classmethod
+    def of(cls, columns: Columns, num_rows: int, where: str) -> "GpuSlice":
+        on_gpu = {name: column for name, column in columns.items() if isinstance(column, Borrowed)}
+        gpu, *others = {column.gpu for column in on_gpu.values()}
+        if others:
+            raise ValueError(f"The columns of {where} are on cuda:{gpu} and cuda:{others[0]}. Move them to one GPU.")
+        table = pa.table({name: column for name, column in columns.items() if name not in on_gpu})
+        return cls(Device("cuda", gpu, "the columns are there").open(1), on_gpu, table, num_rows, 0, num_rows, where)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the rows themselves."""
         names = [*self.columns, *self.on_host.column_names]
@@ -76,7 +95,19 @@ class _GpuSlice(Fragment):
         kept = {name: vars(self)[name] for name in ("first_row", "selection", "num_rows") if name in vars(self)}
         return TableSlice, (table, self.where), kept
 
-    def cut(self, first: int, count: int) -> "_GpuSlice":
+    def wait_for_writers(self) -> None:
+        borrowed.wait_for_writers(next(iter(self.columns.values())).gpu)
+
+    def contents(self) -> bytes:
+        """The same for the same rows. Only hashes leave the GPU."""
+        backend, hashes = self.backend, []
+        for name, column in self.columns.items():
+            with backend.background():
+                arrays = list(_defined_arrays(backend.xp, column.rows(self.start, self.stored_rows)))
+                hashes.append([name, str(column.type), backend.digest(*arrays)])
+        return digest(hashes).encode() + (self._host_slice().contents() if self.on_host.num_columns else b"")
+
+    def cut(self, first: int, count: int) -> "GpuSlice":
         """A run of its stored rows, all selected."""
         start, first_row = self.start + first, self.first_row + first
         return self.replace(start=start, first_row=first_row, stored_rows=count, num_rows=count, selection=None)
@@ -86,7 +117,7 @@ class _GpuSlice(Fragment):
 
     def device_columns(self, request: DecodeRequest) -> tuple[str, ...]:
         wanted = request.wanted_on_device if self.decodes_on(request.backend) else {}
-        return tuple(name for name in wanted if name in self.columns)
+        return tuple(name for name, type in wanted.items() if name in self.columns and self.columns[name].type == type)
 
     def decode(self, request: DecodeRequest) -> Iterator[Piece]:
         if not (names := self.device_columns(request)):
@@ -135,3 +166,19 @@ class _GpuSlice(Fragment):
 
     def _host_slice(self) -> TableSlice:
         return TableSlice(self.on_host.slice(self.start, self.stored_rows), self.where)
+
+
+def _defined_arrays(xp: Any, vector: Vector) -> Iterator[Array]:
+    """A vector's arrays, with items wide enough to hash, and with zeros under its nulls."""
+    if vector.valid is not None:
+        yield xp.flatnonzero(~vector.valid)
+    if vector.values is not None:
+        bits = as_bits(vector.values)
+        bits = bits if bits.dtype.itemsize >= 4 else bits.astype(np.uint32)
+        if vector.valid is not None:
+            bits = bits * vector.valid.reshape(-1, *[1] * (bits.ndim - 1))
+        yield bits.reshape(-1)
+    if vector.offsets is not None:
+        yield vector.offsets
+    for child in vector.children:
+        yield from _defined_arrays(xp, child)

@@ -71,7 +71,7 @@ def test_frames_without_nulls_never_make_the_host_wait(tmp_path, machine):
 
 
 def test_past_32_bit_offsets_strings_widen_and_lists_are_refused(tmp_path, machine, monkeypatch):
-    monkeypatch.setattr("gpu_shuffle.backends.cuda.frames._MAX_OFFSET", 5)
+    monkeypatch.setattr("gpu_shuffle.backends.cuda.frames.MAX_OFFSET", 5)
     (frame,) = frames(pa.table({"word": ["abcd"] * 3}), "cuda")
     assert frame["word"].to_pylibcudf()[0].child(0).type().id().name == "INT64"
     assert frame.to_arrow()["word"].to_pylist() == ["abcd"] * 3

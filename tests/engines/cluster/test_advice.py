@@ -60,14 +60,6 @@ def test_an_asynchronous_client_and_a_closed_one(client):
         keys(FRAME, gs.Cluster(connected))
 
 
-def test_a_cache_folder(client, tmp_path):
-    source, cache = data.write(tmp_path / "rows", FRAME), tmp_path / "cache"
-    with pytest.raises(ValueError, match="Leave it out, or use Resident or Buckets"):
-        keys(source, gs.Cluster(client), cache_dir=cache)
-    assert keys(source, gs.Cluster(client)) == KEYS
-    assert keys(source, gs.Resident(), cache_dir=cache) == keys(source, gs.Buckets(), cache_dir=cache) == KEYS
-
-
 def test_a_series_and_a_frame_computed_off_the_cluster(client):
     series, address = dd.from_pandas(FRAME, 2)["key"], client.scheduler.address
     with pytest.raises(TypeError, match="to_frame"):

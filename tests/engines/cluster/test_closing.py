@@ -3,15 +3,21 @@
 import asyncio
 import logging
 import threading
+from concurrent.futures import CancelledError
 
+import distributed
 import pytest
 
 import gpu_shuffle as gs
-from gpu_shuffle.engines.cluster import tasks
-from tests.engines.cluster import support
+from gpu_shuffle.engines.cluster.messages import PLUGIN
+from gpu_shuffle.sources.parquet.row_groups import RowGroup
+from gpu_shuffle.sources.scan import Scan
+from tests.engines.cluster import cases, support
 from tests.support import data
 
 pytestmark = pytest.mark.slow
+
+_decodables = Scan.decodables
 
 
 @pytest.fixture
@@ -26,36 +32,44 @@ def complaints(client, caplog, monkeypatch):
     return lambda: [*(of_workers() - earlier), *(r.message for r in caplog.records if r.levelno >= logging.WARNING)]
 
 
-def _delay_first_load(dask_worker):
-    """The shard's task misses its fragments, and says so only when another loader has asked for the shard."""
-    find = tasks._pickled_fragments
-
-    def late(name):
-        tasks._pickled_fragments = find
-        task = dask_worker.state.tasks[dask_worker.get_current_task()]
-        dask_worker.load_stage = "begun"
-        support.wait_until(lambda: task.state == "cancelled" and not any(name in key for key in list(dask_worker.data)))
-        try:
-            return find(name)
-        finally:
-            dask_worker.load_stage = "missed"
-            support.wait_until(lambda: task.state != "cancelled")
-
-    tasks._pickled_fragments, dask_worker.load_stage = late, None
+def _slow_first_load(self, *arguments, read=RowGroup.read_stored, first={}):  # noqa: B006 - It lasts as long as the worker.
+    """The first shard to be loaded goes on until its loader has closed."""
+    (worker,) = distributed.Worker._instances
+    if not first:
+        (key,) = worker.plugins[PLUGIN].supplies.keys
+        first["task"] = worker.slow_task = worker.state.tasks[key]
+        support.wait_until(lambda: first["task"].state == "cancelled")
+    return read(self, *arguments)
 
 
-def test_the_next_loader_takes_over_a_shard_that_was_starting(client, tmp_path, complaints):
-    def all_have(stage):
-        return set(client.run(lambda dask_worker: dask_worker.load_stage).values()) == {stage}
+def test_closing_stops_a_load_and_the_next_loader_begins_it_again(client, tmp_path, complaints):
+    source, read = data.keys(tmp_path, 100, files=100), f"{RowGroup.__module__}.RowGroup.read_stored"
+    with support.patched(client, read, _slow_first_load), support.counting_decodes(client) as decodes:
+        with gs.Loader(source, 100, device="cpu", engine=gs.Cluster(client)) as first:
+            first.start()
+            support.wait_until(lambda: all(client.run(lambda dask_worker: hasattr(dask_worker, "slow_task")).values()))
+        support.wait_until_empty(client)
+        assert len(decodes()) < 100
+        with gs.Loader(source, 100, device="cpu", engine=gs.Cluster(client)) as second:
+            assert sorted(next(iter(second))["key"].tolist()) == list(range(100))
+    assert complaints() == []
 
+
+def _stop_once(self, part, *arguments, stopped=[], **options):  # noqa: B006 - It lasts as long as the worker.
+    if not stopped:
+        stopped.append(True)
+        raise CancelledError
+    return _decodables(self, part, *arguments, **options)
+
+
+def test_a_load_that_stopped_as_another_loader_asked_for_it_is_supplied_again(client, tmp_path, complaints):
     source = data.keys(tmp_path, 100, files=2)
-    client.run(_delay_first_load)
-    with gs.Loader(source, 100, device="cpu", engine=gs.Cluster(client)) as first:
-        first.start()
-        support.wait_until(lambda: all_have("begun"))
-    support.wait_until(lambda: all_have("missed"))
-    with gs.Loader(source, 100, device="cpu", engine=gs.Cluster(client)) as second:
-        assert sorted(next(iter(second))["key"].tolist()) == list(range(100))
+    with (
+        support.patched(client, f"{Scan.__module__}.Scan.decodables", _stop_once),
+        support.counting_requests(client) as seen,
+    ):
+        assert cases.epochs(source, gs.Cluster(client)) == cases.epochs(source, gs.Resident())
+        assert seen()["Supply"] == 4
     assert complaints() == []
 
 

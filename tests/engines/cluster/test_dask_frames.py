@@ -1,5 +1,8 @@
 """Dask DataFrames as sources, with and without a cluster."""
 
+import gc
+
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -7,6 +10,8 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
+from gpu_shuffle.sources.frames import in_memory
+from gpu_shuffle.sources.frames.dask_frames import DaskSlice
 from gpu_shuffle.storage import loading
 from tests.engines.cluster import cases, support
 from tests.engines.cluster.test_launch import count_rows
@@ -54,6 +59,28 @@ def test_the_cache_tells_frames_by_their_contents(tmp_path):
             assert data.columns(loader) == {"x": values}
 
 
+def test_python_objects_have_the_type_of_their_whole_partition(monkeypatch):
+    monkeypatch.setattr(in_memory, "_FRAGMENT_BYTES", 1)  # A slice for each row.
+    partition = pd.DataFrame({"point": [{"x": 1}, None, {"y": 2.5}], "n": pd.Series([1, None, 2.5], dtype=object)})
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.from_map(lambda _: partition, [0], meta=partition[:0])
+    columns = {name: gs.Column(name, fill=-1) for name in ("point.x", "point.y", "n")}
+    with gs.Loader(frame, 9, columns=columns, order=gs.Sequential(), device="cpu") as loader:
+        assert data.columns(loader) == {"point.x": [1, -1, -1], "point.y": [-1, -1, 2.5], "n": [1, -1, 2.5]}
+
+
+def test_only_the_selected_columns_are_converted_and_no_arrow_is_kept(monkeypatch):
+    frame, converted, array = wide_frame(), set(), pa.array
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    loader = gs.Loader(frame.assign(flag=frame["x0"] > 0.5), 1000, columns=["key", "x3"], device="cpu")
+    assert pa.total_allocated_bytes() - before < 5000  # The flags alone would take 12,500.
+    monkeypatch.setattr(pa, "array", lambda values, *a, **k: converted.add(values.name) or array(values, *a, **k))
+    with loader:
+        assert len(data.columns(loader)["key"]) == 100_000
+    assert converted == {"key", "x3"}
+
+
 def test_what_cannot_be_read_is_refused():
     frame = dd.from_pandas(pd.DataFrame({"x": [1, 2], "odd": [1j, 2j]}), 2)
     with pytest.raises(TypeError, match="to_frame"):
@@ -75,6 +102,35 @@ def test_a_frame_on_the_cluster_works_with_every_engine(client, monkeypatch):
     with client.as_current():
         found = [cases.epochs(frame, engine, **options) for engine in (gs.Cluster(), gs.Resident(), gs.Buckets())]
     assert found == [cases.epochs(table, gs.Resident(), **options)] * 3
+
+
+def _never_fetched(*_):
+    raise AssertionError("A partition was read from another worker.")
+
+
+@slow
+@pytest.mark.parametrize("room", [0, 10**9])
+def test_partitions_are_packed_where_they_lie(client, room):
+    table, (one, other) = data.mixed_table(700), sorted(client.nthreads())
+    parts = [table[first : first + 100].to_pandas(types_mapper=pd.ArrowDtype) for first in range(0, 700, 100)]
+    homes = [one, other, other, one, other, other, other]
+    held = [client.scatter(part, [worker], hash=False) for part, worker in zip(parts, homes, strict=True)]
+    with (
+        client.as_current(),
+        dask.config.set({"dataframe.convert-string": False}),
+        support.with_room(client, on_host=room),
+        support.patched(client, f"{DaskSlice.__module__}.DaskSlice._fetch", _never_fetched),
+    ):
+        frame = dd.from_delayed(held, meta=parts[0][:0], verify_meta=False)
+        columns = {key: spec for key, spec in data.mixed_columns().items() if key not in ("vector", "dense")}
+        for order in (gs.Shuffle(), gs.Stratified("small"), gs.ByLength("padded")):
+            for part in (lambda source: source, lambda source: gs.split(source, [0.6, 0.4])[0]):
+                options = {"columns": columns, "order": order, "rank": 1, "world_size": 2}
+                found = cases.epochs(part(frame), gs.Cluster(num_reducers=3), **options)
+                assert found == cases.epochs(part(table), gs.Resident(), **options)
+        with gs.Loader(frame, 100, columns=["key"], engine=gs.Cluster(), device="cpu") as loader:
+            next(iter(loader))
+            support.wait_until(lambda: sorted(support.shard_bytes(client)) == [8 * 200, 8 * 500])
 
 
 @slow

@@ -107,7 +107,7 @@ def test_any_number_of_workers_equals_resident_and_resumes_from_another(tmp_path
         loader.set_epoch(0)
         seen, state = data.columns(islice(loader, 3))["key"], loader.state_dict()
     with support.local_cluster(1) as client:
-        for workers in (1, 2, 3):
+        for workers in (1, 2, 3, 4):
             client.local.scale(workers)
             client.wait_for_workers(workers, timeout=support.PATIENCE)
             assert gs.launch(client, cases.differing, folder) == [[]] * workers

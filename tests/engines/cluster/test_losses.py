@@ -2,9 +2,10 @@
 
 import os
 import signal
+import struct
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 import dask
@@ -13,10 +14,13 @@ import distributed
 import numpy as np
 import pandas as pd
 import pytest
+from distributed.comm import tcp
 
 import gpu_shuffle as gs
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.engines.cluster.client import ClusterClient, LostError
+from gpu_shuffle.engines.cluster.client import ClusterClient
+from gpu_shuffle.engines.cluster.messages import PLUGIN, LostError
+from gpu_shuffle.engines.cluster.worker.shard import Shard
 from tests.engines.cluster import cases, support
 from tests.support import data
 
@@ -79,6 +83,62 @@ def test_killing_a_worker_costs_no_rows(client, tmp_path, kind):
         begun = list(islice(batches, 20))
         kill_a_holder(client)
         assert [data.exact([*begun, *batches]), data.exact(list(loader))] == expected
+
+
+def _die_in_the_third_answer(dask_worker, when):
+    answers, take, write = [], Shard.take, tcp.TCP.write
+
+    def taking(self, *arguments):
+        answers.append(None)
+        if len(answers) == 3 and when == "gathering":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take(self, *arguments)
+
+    async def writing(self, message, **options):
+        if len(answers) >= 3 and isinstance(message, dict) and "items" in message:
+            await self.stream.write(struct.pack("Q", 1 << 20) + bytes(1000))  # The start of a longer message.
+            os.kill(os.getpid(), signal.SIGKILL)
+        return await write(self, message, **options)
+
+    Shard.take, tcp.TCP.write = taking, writing
+
+
+@pytest.mark.parametrize(
+    ("when", "order", "room"), [("gathering", gs.Shuffle(), 10**9), ("sending", gs.Stratified("small"), 0)]
+)
+def test_a_worker_killed_while_it_answers_costs_no_rows(client, tmp_path, when, order, room):
+    source, options = (
+        data.write(tmp_path, data.mixed_table(2000), files=6),
+        {"order": order, "columns": ["key", "word"]},
+    )
+    doomed = min(client.nthreads())
+    client.run(_die_in_the_third_answer, when=when, workers=[doomed])
+    with support.with_room(client, on_host=room):
+        found = cases.epochs(source, gs.Cluster(client, num_reducers=8), **options)
+    assert found == cases.epochs(source, gs.Resident(), **options)
+    assert doomed not in client.nthreads()
+
+
+@pytest.mark.parametrize("how", ["moved", "no plugin"])
+def test_a_shard_that_is_gone_though_dask_holds_its_key_is_loaded_again(client, tmp_path, how):
+    source = data.keys(tmp_path, 2000, files=4)
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(gs.Loader(source, 32, engine=gs.Cluster(client), rank=r, world_size=2, device="cpu"))
+            for r in range(2)
+        ]
+        assert sorted(key for rank in ranks for key in data.columns(rank)["key"]) == list(range(2000))
+        one, other = sorted(client.nthreads())
+        if how == "moved":  # As by `rebalance`, or when a worker is about to retire.
+            (key,) = (key for key in client.has_what()[one] if key.startswith("gpu_shuffle_shard"))
+            client.sync(client.scheduler.replicate, keys=[key], n=1, workers=[other])
+            client.sync(client.local.scheduler.delete_worker_data, one, [key], "test")
+        else:
+            client.sync(getattr(client.rpc(one), "plugin-remove"), name=PLUGIN)
+        support.wait_until(lambda: sorted(map(bool, support.shard_bytes(client))) == [False, True])
+        for _ in range(2):
+            assert sorted(key for rank in ranks for key in data.columns(rank)["key"]) == list(range(2000))
+        assert support.on_shards(client, lambda _: 1) == [[1], [1]]  # The ranks share the new one too.
 
 
 def test_a_frame_that_comes_out_differently_after_a_loss_is_an_error(client, tmp_path):

@@ -5,7 +5,6 @@ import threading
 from contextlib import ExitStack
 from itertools import islice
 
-import distributed
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -20,22 +19,6 @@ pytestmark = pytest.mark.slow
 
 def loader_of(source, client, batch_size=32, buckets=5, **options):
     return gs.Loader(source, batch_size, engine=gs.Cluster(client, num_reducers=buckets), device="cpu", **options)
-
-
-class Takes(distributed.SchedulerPlugin):
-    name = "takes"
-    finished = 0
-
-    def transition(self, key, start, finish, *args, **kwargs):
-        self.finished += (start, finish) == ("processing", "memory") and str(key).startswith("gpu_shuffle_take")
-
-
-@pytest.fixture
-def takes(client):
-    """Counts the take tasks from now on."""
-    client.register_plugin(Takes())
-    yield client.local.scheduler.plugins[Takes.name]
-    client.unregister_scheduler_plugin(Takes.name)
 
 
 def test_every_case_equals_resident(client, tmp_path):
@@ -94,7 +77,7 @@ def test_ranks_share_one_decoding_and_workers_share_the_rows(client, tmp_path):
             assert sorted(key for rank in ranks for key in data.columns(rank)["key"]) == list(range(20_000))
         assert list(decodes().values()) == [1] * 21
         total = ranks[0].stats()["bytes_held"]
-        assert all(0.45 * total < share < 0.55 * total for share in support.shards(client))
+        assert all(0.45 * total < share < 0.55 * total for share in support.shard_bytes(client))
         assert "2 workers" in ranks[0].explain()
 
 
@@ -129,35 +112,6 @@ def test_a_large_vocabulary_goes_to_the_scheduler_once(client, tmp_path):
         found = cases.epochs(source, gs.Cluster(client, num_reducers=4), columns=columns)
     assert found == cases.epochs(source, gs.Resident(), columns=columns)
     assert words.nbytes < received["scheduler"] < 1.5 * words.nbytes
-
-
-@pytest.mark.parametrize("row_group_size", [1000, 10])
-def test_tasks_are_buckets_times_shards_whatever_the_row_groups(client, takes, tmp_path, row_group_size):
-    source = data.keys(tmp_path, 2000, files=2, row_group_size=row_group_size)
-    cases.epochs(source, gs.Cluster(client, num_reducers=5, max_concurrent_epochs=1), count=2)
-    assert takes.finished == 2 * 5 * 2
-
-
-def test_the_next_epoch_begins_before_this_one_ends(client, takes, tmp_path):
-    with loader_of(data.keys(tmp_path, 2000, files=2), client) as loader:
-        data.batches(loader)
-        support.wait_until(lambda: takes.finished == (5 + 2) * 2)
-
-
-def test_a_slow_rank_leaves_nothing_waiting_on_the_cluster(client, takes, tmp_path):
-    source = data.keys(tmp_path, 4000, files=2)
-    with (
-        loader_of(source, client, rank=0, world_size=2, buckets=20) as fast,
-        loader_of(source, client, rank=1, world_size=2, buckets=20) as slow,
-    ):
-        stalled = iter(slow)
-        first = next(stalled)["key"].tolist()
-        keys = [data.columns(fast)["key"] for _ in range(2)]
-        support.wait_until(lambda: takes.finished >= (2 * 20 + 2 + 1 + 2) * 2)
-        support.wait_until(lambda: [len(keys) for keys in support.held(client).values()] == [1, 1])
-        # Each rank is two buckets ahead, in its own memory. Buckets this small are also gathered a few ahead.
-        assert takes.finished <= (2 * 20 + 2 + 5 + 2) * 2
-        assert sorted([*keys[0], *first, *data.columns(stalled)["key"]]) == list(range(4000))
 
 
 def test_train_and_validation_live_side_by_side(client, tmp_path):

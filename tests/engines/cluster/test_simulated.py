@@ -1,8 +1,7 @@
 """The tasks' CUDA side, with a simulated GPU in each worker process."""
 
-import pickle
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -11,10 +10,11 @@ import pytest
 import torch
 
 import gpu_shuffle as gs
-from gpu_shuffle.common import ranks
-from gpu_shuffle.engines.cluster import client, running, tasks
-from gpu_shuffle.rows import Block, Slot
-from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.backends.choice import Device
+from gpu_shuffle.engines.cluster import client, running
+from gpu_shuffle.engines.cluster.fetcher import Fetcher
+from gpu_shuffle.engines.cluster.messages import IN_RAM, ON_DISKS, ON_GPUS
+from gpu_shuffle.engines.cluster.worker.tasks import PartTask
 from tests import simulation
 from tests.engines.cluster import cases, support
 from tests.support import data
@@ -41,8 +41,8 @@ def raise_faults():
     simulation.machine.raise_faults()
 
 
-def shard_types(dask_worker):
-    return [type(value[0]).__module__ for key, value in dask_worker.data.items() if key.startswith("gpu_shuffle_shard")]
+def forget_faults():
+    simulation.machine.faults.clear()
 
 
 def differing_on_the_gpu(folder):
@@ -56,60 +56,131 @@ def test_ranks_on_gpu_workers_equal_resident(gpu_client, tmp_path):
     assert gs.launch(gpu_client, differing_on_the_gpu, cases.write_sources(tmp_path)) == [([], 0)] * 2
 
 
+@contextmanager
+def arrivals():
+    """Gives, for each piece of a bucket, whether it came as device memory."""
+    on_device, take = [], Fetcher._take
+
+    def recorded(*arguments):
+        taken = take(*arguments)
+        on_device.extend(not isinstance(arrays[0], np.ndarray) for _, arrays in taken)
+        return taken
+
+    with patch.object(Fetcher, "_take", recorded):
+        yield on_device
+
+
 @pytest.mark.parametrize("over_ucx", [False, True])
 def test_an_outside_gpu_gets_device_arrays_only_where_the_transport_carries_them(
     gpu_client, machine, monkeypatch, tmp_path, over_ucx
 ):
     source, columns = data.write(tmp_path, data.mixed_table(500), files=4), data.mixed_columns()
-    expected, arrived, unwrap = cases.epochs(source, gs.Resident(), 1, columns=columns), set(), tasks.unwrap
+    expected = cases.epochs(source, gs.Resident(), 1, columns=columns)
     monkeypatch.setattr(client.ClusterClient, "carries_device_memory", over_ucx)
     monkeypatch.setattr(running, "_warned_of_tcp", set())
-    monkeypatch.setattr(tasks, "unwrap", lambda wrapped, backend: arrived.add(wrapped[-1]) or unwrap(wrapped, backend))
     with (
+        arrivals() as on_device,
         gs.Loader(source, 32, columns=columns, engine=gs.Cluster(gpu_client, num_reducers=3), device="cuda") as loader,
         nullcontext() if over_ucx else pytest.warns(UserWarning, match="do not use UCX"),
     ):
         assert [data.exact(list(loader))] == expected
-        assert list(gpu_client.run(shard_types).values()) == [["tests.simulation.arrays"]] * 2
-    assert arrived == {"cuda:0" if over_ucx else "cpu"}
+        assert support.kept(gpu_client) == {ON_GPUS}
+    assert set(on_device) == {over_ucx}
 
 
 def arrivals_over_ucx(source):
-    arrived, unwrap = [], tasks.unwrap
     with (
         patch.object(client.ClusterClient, "carries_device_memory", True),
-        patch(
-            "gpu_shuffle.engines.cluster.fetcher.tasks",
-            SimpleNamespace(
-                WORKER_GPU=tasks.WORKER_GPU,
-                unwrap=lambda wrapped, backend: arrived.append(wrapped[-1]) or unwrap(wrapped, backend),
-            ),
-        ),
+        arrivals() as on_device,
         gs.Loader(source, 32, engine=gs.Cluster(max_concurrent_epochs=1), device="cuda") as loader,
     ):
         list(loader)
         torch.distributed.barrier()
-    return sorted(arrived)
+    return sorted(on_device)
 
 
 def test_a_rank_gets_device_memory_only_from_its_own_worker(gpu_client, tmp_path):
-    assert gs.launch(gpu_client, arrivals_over_ucx, data.keys(tmp_path, 500, files=2)) == [["cpu", "cuda:0"]] * 2
+    assert gs.launch(gpu_client, arrivals_over_ucx, data.keys(tmp_path, 500, files=2)) == [[False, True]] * 2
 
 
-def test_serving_another_rank_never_waits_for_this_ranks_training(machine, monkeypatch, tmp_path):
-    monkeypatch.setattr(ranks, "process_group", lambda: (None, 0, 2))
-    tasks._backend.cache_clear()
-    server = tasks._backend("cuda:0")
-    with server.background():
-        words = server.upload(np.arange(9, dtype=np.uint64).reshape(9, 1))
-    shard = tasks.wrap(Block(layout_of((Slot("int64"),), (None,)), words), "cuda:0")
-    with gs.Loader(data.keys(tmp_path, 20), 4, device="cuda", world_size=1) as trainers_own:
-        batches = iter(trainers_own)
-        next(batches)
-        with machine.collective():
-            list(batches)  # Its side stream now waits for the default one too.
-            sent = pickle.dumps(tasks.take(shard, np.array([7, 2]), "cuda:0", False))
-    assert pickle.loads(sent)[0].tolist() == [[7], [2]]
+def read_on_while_rank_0_is_in_an_all_reduce(source, order):
+    """The simulation raises if the host waits for a stream that the collective holds up, or frees device memory."""
+    options = {"columns": data.mixed_columns(), "order": order}
+    expected, dist = cases.epochs(source, gs.Resident(), 3, **options), torch.distributed
+    with (
+        patch.object(client.ClusterClient, "carries_device_memory", True),
+        gs.Loader(
+            source, 32, engine=gs.Cluster(num_reducers=4, max_concurrent_epochs=1), device="cuda", **options
+        ) as loader,
+    ):
+        found = [data.exact(list(loader))]
+        with simulation.machine.collective() if dist.get_rank() == 0 else nullcontext():
+            if dist.get_rank() == 0:
+                loader._runtime.start().load.backend.fence()  # Its own side stream now waits for the collective too.
+            dist.barrier()
+            if dist.get_rank() == 1:
+                found += [data.exact(list(loader)) for _ in range(2)]
+            dist.barrier()
+    return found == expected[: len(found)], len(found)
+
+
+@pytest.mark.parametrize("order", [gs.Shuffle(), gs.Stratified("small")])
+def test_answering_another_rank_never_waits_for_this_ranks_training(gpu_client, tmp_path, order):
+    source = data.write(tmp_path, data.mixed_table(1000), files=4)
+    assert gs.launch(gpu_client, read_on_while_rank_0_is_in_an_all_reduce, source, order) == [(True, 1), (True, 3)]
+
+
+def test_that_test_fails_if_answers_share_the_trainers_side_stream(gpu_client, tmp_path):
+    def open_shared(task, wants_gpu):
+        return Device.choose("cuda:0").open(1)
+
+    source = data.write(tmp_path, data.mixed_table(1000), files=4)
+    with (
+        support.patched(gpu_client, f"{PartTask.__module__}.PartTask.open_backend", open_shared),
+        pytest.raises(simulation.DeviceFault, match="waits for a collective"),
+    ):
+        gs.launch(gpu_client, read_on_while_rank_0_is_in_an_all_reduce, source, gs.Shuffle())
+    gpu_client.run(forget_faults)
+
+
+@pytest.mark.filterwarnings("ignore:The GPU workers of")
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("storage", [ON_GPUS, IN_RAM, ON_DISKS])
+def test_shards_that_do_not_fit_on_the_gpus_wait_elsewhere(gpu_client, machine, tmp_path, storage, cached):
+    source, columns = data.write(tmp_path / "rows", data.mixed_table(500), files=4), data.mixed_columns()
+    engine, cache_dir = gs.Cluster(gpu_client, num_reducers=3), tmp_path / "cache" if cached else None
+    with (
+        support.with_room(gpu_client, on_gpu=10**9 * (storage == ON_GPUS)),
+        support.with_room(gpu_client, on_host=10**9 * (storage != ON_DISKS)),
+        gs.Loader(source, 32, columns=columns, engine=engine, device="cuda", cache_dir=cache_dir) as loader,
+    ):
+        assert [data.exact(list(loader)) for _ in range(3)] == cases.epochs(source, gs.Resident(), columns=columns)
+        assert support.kept(gpu_client) == {storage}
+
+
+def _out_of_memory(*_):
+    raise MemoryError
+
+
+def _set_device_memory_limit(dask_worker, nbytes):
+    class Data(dict):
+        device_buffer = SimpleNamespace(n=nbytes)
+
+    dask_worker.memory_manager.data = Data() if nbytes else dask_worker.state.data
+
+
+@pytest.mark.parametrize("why", ["dask-cuda's limit", "a wrong estimate"])
+def test_a_gpu_with_no_room_leaves_the_shard_to_the_host(gpu_client, machine, tmp_path, why):
+    source = data.keys(tmp_path, 500, files=2)
+    with ExitStack() as stack:
+        if why == "a wrong estimate":
+            stack.enter_context(support.patched(gpu_client, "gpu_shuffle.storage.loading.Load.joined", _out_of_memory))
+        else:
+            gpu_client.run(_set_device_memory_limit, nbytes=100)
+            stack.callback(gpu_client.run, _set_device_memory_limit, nbytes=None)
+        loader = stack.enter_context(gs.Loader(source, 32, engine=gs.Cluster(gpu_client), device="cuda"))
+        assert sorted(data.columns(loader)["key"]) == list(range(500))
+        assert support.kept(gpu_client) == {IN_RAM}
 
 
 def test_cpu_workers_feed_a_gpu(client, machine, tmp_path):

@@ -5,17 +5,14 @@ import sys
 
 import numpy as np
 import pytest
-from dask.sizeof import sizeof
-from distributed.protocol import deserialize, serialize
 
 import gpu_shuffle as gs
-from gpu_shuffle.backends.choice import Device
-from gpu_shuffle.engines.cluster import tasks
+from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.engines.cluster.launch.caller import assign_ranks
 from gpu_shuffle.engines.cluster.launch.rank import WorkerInfo
-from gpu_shuffle.engines.cluster.shards import cut_fragments
-from gpu_shuffle.rows import Block, Lists, Slot
-from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.engines.cluster.parts import SourceRows, assign, cut_fragments, cut_parts
+from gpu_shuffle.orders.plan import PermutedPlan
 from tests.support import data
 
 
@@ -35,17 +32,40 @@ def test_a_worker_has_few_shards_however_large_the_data(packed_bytes, each):
     assert len(cut_fragments([1.0] * 10_000, 8, packed_bytes)) == 8 * each
 
 
-def test_dask_counts_a_wrapped_block_and_sends_its_arrays_uncopied():
-    lists = (Lists(np.arange(50_000), np.arange(10_001) * 5),)
-    block = Block(layout_of((Slot("int64"),), (None,)), np.arange(10_000, dtype=np.uint64).reshape(-1, 1), lists)
-    wrapped = tasks.wrap(block, "cpu")
-    header, frames = serialize(wrapped)
-    assert block.nbytes <= sizeof(wrapped) < block.nbytes + 2000
-    for array in (block.words, *lists[0]):
-        assert any(np.shares_memory(array, np.asarray(frame)) for frame in frames if isinstance(frame, memoryview))
-    back = tasks.unwrap(deserialize(header, frames), Device.choose("cpu").open(1))
-    assert back.layout == block.layout
-    assert all(map(np.array_equal, (back.words, *back.lists[0]), (block.words, *lists[0])))
+def test_a_frames_partitions_make_a_part_on_each_worker_that_holds_some():
+    parts = cut_parts([5, 1, 2, 4], [1.0] * 4, ["a", "b", "b", "a"], 9, 100)
+    assert [(part.home, part.fragments, part.rows.runs) for part in parts] == [
+        ("a", [0, 3], [range(5), range(8, 12)]),
+        ("b", [1, 2], [range(5, 8)]),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_plan_is_run_backwards_over_any_runs_of_rows(seed):
+    rng, host, plan = np.random.default_rng(seed), host_backend(), PermutedPlan(Permutation.keyed(200, seed, 0))
+    runs = [range(*ends) for ends in np.sort(rng.choice(201, 8, replace=False)).reshape(4, 2).tolist()]
+    source_rows = np.concatenate(runs)
+    first, stop = np.sort(rng.choice(len(source_rows) + 1, 2, replace=False)).tolist()
+    rows, positions = SourceRows(runs).positions_of(plan, host, first, stop)
+    assert rows.tolist() == list(range(stop - first))
+    assert plan.rows_at(host, positions).tolist() == source_rows[first:stop].tolist()
+
+
+@pytest.mark.parametrize(
+    ("required", "cached_by", "expected"),
+    [
+        ("....", "....", "abab"),
+        ("..a.", ".b..", "abab"),  # A rank that comes while another is placing them.
+        ("....", "bbaa", "bbaa"),
+        ("....", "b...", "baab"),
+        ("....", "aaaa", "aabb"),  # One worker's cache does not put all the rows there.
+        ("bb..", "....", "bbaa"),
+        ("bbbb", "aaaa", "bbbb"),
+    ],
+)
+def test_parts_go_where_they_are_and_else_where_there_is_room(required, cached_by, expected):
+    chosen = assign(["a", "b"], [one.strip(".") or None for one in required], [one.strip(".") for one in cached_by])
+    assert "".join(chosen) == expected
 
 
 def enlisted(*workers):
@@ -84,17 +104,18 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-def test_cache_dir_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="cache_dir does nothing with Cluster"):
-        gs.Loader(data.keys(tmp_path / "data", 10), 2, engine=gs.Cluster(), cache_dir=tmp_path / "cache")
-
-
 def test_explain_needs_no_client_but_batches_do(tmp_path):
     with gs.Loader(data.keys(tmp_path, 10), 2, engine=gs.Cluster()) as loader:
         assert "the Dask cluster's workers" in loader.explain()
         for _ in range(2):
             with pytest.raises(ValueError, match="no Dask client in this process"):
                 next(iter(loader))
+
+
+def test_an_orders_length_needs_no_client(tmp_path):
+    source = data.write(tmp_path, {"weight": [0, 1, 1, 0, 1]})
+    with gs.Loader(source, 2, order=gs.Weighted("weight", replacement=False), engine=gs.Cluster()) as loader:
+        assert len(loader) == 2
 
 
 def test_without_dask_the_error_names_the_extra():

@@ -36,7 +36,7 @@ def make(rng, source, engine):
         "columns": {"key": "key", "tokens": gs.Padded("tokens")},
         "order": rng.choice([gs.Shuffle(), gs.Stratified("small"), gs.ByLength("tokens")]),
         "transform": rng.choice([None, trainer.step]),
-        "cache_dir": None if isinstance(engine, gs.Cluster) else rng.choice([None, f"cache-{rng.randrange(20)}"]),
+        "cache_dir": rng.choice([None, f"cache-{rng.randrange(20)}"]),
     }
     trainer.loader = gs.Loader(source, rng.choice([1, 7, 500]), device="cpu", engine=engine, **options)
     trainer.loader.set_epoch(rng.randrange(3))
@@ -109,7 +109,7 @@ def main(name, seed, count):
         if name == "Cluster":
             from distributed.gc import disable_gc_diagnosis
 
-            from tests.engines.cluster.support import local_cluster, wait_until, wait_until_empty
+            from tests.engines.cluster.support import local_cluster, wait_until_empty
 
             client = stack.enter_context(local_cluster(2))
             disable_gc_diagnosis(force=True)  # It complains for ever once a Ctrl-C has landed in it.
@@ -130,8 +130,6 @@ def main(name, seed, count):
         print(settled(descriptors), flush=True)
         if name == "Cluster":
             wait_until_empty(client)
-            # A cancelled task runs to its end.
-            wait_until(lambda: not any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()))
             return []
     left = [make(rng, source, engine) for _ in range(6)]
     for trainer in left:

@@ -10,7 +10,6 @@ from dask.task_spec import Task, TaskRef
 from gpu_shuffle.common.threads import NEVER
 from gpu_shuffle.engines.cluster.client import (
     ClusterClient,
-    LostError,
     check_client,
     neighbours,
     pickled,
@@ -19,6 +18,7 @@ from gpu_shuffle.engines.cluster.client import (
 )
 from gpu_shuffle.engines.cluster.launch import rank
 from gpu_shuffle.engines.cluster.launch.rank import RankInfo, WorkerInfo
+from gpu_shuffle.engines.cluster.messages import LostError
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,96 @@
+"""Packing a part into a shard: on the GPU if it has room, else in host memory, else on the worker's disk."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.common import host, ranks
+from gpu_shuffle.common.folders import make_folder
+from gpu_shuffle.engines.cluster.messages import ON_GPUS, Summary
+from gpu_shuffle.engines.cluster.worker.deals import INDEX_BYTES, RowsInMemory, RowsOnDisk, StoredRows
+from gpu_shuffle.engines.cluster.worker.shard import Shard
+from gpu_shuffle.engines.cluster.worker.tasks import PartTask
+from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.loading import Limit, Load
+from gpu_shuffle.storage.raw_files import Folder
+from gpu_shuffle.storage.sharing.workspace import Room
+from gpu_shuffle.storage.stores import UnnamedStore
+
+log = logging.getLogger(__name__)
+
+_SPILLING_SHARE = 0.7  # Of its memory_limit, from where a worker spills. At 0.8 it pauses.
+_MIN_WORKING_BYTES, _MAX_WORKING_BYTES = 64 << 20, 16 << 30
+_STOP_CHECK_SECONDS = 0.05
+
+
+def load_shard(encoder: RowEncoder, for_gpu: bool, cache_dir: Path | None, task: PartTask) -> Summary:
+    backend = task.open_backend(wants_gpu=for_gpu)
+    load = Load(task.scan, encoder, backend, cache_dir and make_folder("cache_dir", cache_dir))
+    with _in_turn(task):
+        try:
+            stored = _stored(load, task)
+        finally:
+            load.trim()
+        task.plugin.shards[task.key] = Shard(stored, task.rows)
+    return stored.summary
+
+
+@contextmanager
+def _in_turn(task: PartTask) -> Iterator[None]:
+    while not task.plugin.loading.acquire(timeout=_STOP_CHECK_SECONDS):
+        task.stop.check()
+    try:
+        yield
+    finally:
+        task.plugin.loading.release()
+
+
+def _stored(load: Load, task: PartTask) -> StoredRows:
+    backend, stop, cache, room = load.backend, task.stop, Cache.of(load), _host_room(task)
+    folder = Folder(Path(task.plugin.worker.local_directory), "the worker's local_directory")
+    limit = Limit(min(max(room, _MIN_WORKING_BYTES), _MAX_WORKING_BYTES), folder.path)
+    room, gpu_room = room - INDEX_BYTES * load.scan.num_rows, _gpu_room(backend, task)
+    if cache is None and load.packed_bytes <= gpu_room:
+        try:
+            return RowsInMemory(backend, load.joined(stop))
+        except MemoryError as error:
+            log.warning("Keeping a shard on the host, since it turned out too large for the GPU: %s", error)
+        backend.trim()
+    # Some of a table in memory would not spare reading the rest, and would leave less to deal with.
+    store = cache or UnnamedStore(load, Room(room if load.packed_bytes <= room else 0, folder))
+    with ExitStack() as closing:
+        closing.callback(store.close)
+        store.open(stop, limit)
+        table = store.table
+        if cache and table.nbytes <= gpu_room:
+            return RowsInMemory(backend, store.read(lambda table: table.uploaded(backend, stop)))
+        if table.nbytes <= room and (cache or all(one.file.folder is None for one in table.extents if one.size)):
+            store.verify(stop)
+            return RowsInMemory(load.host, store.table.mapped)
+        closing.pop_all()
+        return RowsOnDisk(load.host, store, limit.nbytes, folder)
+
+
+def _host_room(task: PartTask) -> int:
+    """Shards get half of the worker's memory, and never so much that Dask would spill or pause."""
+    worker, (free, total) = task.plugin.worker, host.memory(task.workers_on_host)
+    held = sum(shard.stored.host_bytes for shard in list(task.plugin.shards.values()))
+    if not (limit := worker.memory_manager.memory_limit):
+        return min(total // 2 - held, free)
+    return int(min(limit // 2 - held, _SPILLING_SHARE * limit - worker.monitor.get_process_memory(), free))
+
+
+def _gpu_room(backend: Backend, task: PartTask) -> int:
+    """dask-cuda's `device_memory_limit`. Without one, or beside a model, a third of the GPU, as for `Resident`."""
+    if backend.device == "cpu":
+        return 0
+    free, total = backend.memory()
+    limit = getattr(getattr(task.plugin.worker.data, "device_buffer", None), "n", total // 3)
+    if ranks.process_group() is not None:
+        limit = min(limit, total // 3)
+    summaries = [shard.stored.summary for shard in list(task.plugin.shards.values())]
+    held = sum(summary.nbytes for summary in summaries if summary.kept == ON_GPUS)
+    return int(min(limit - held, free // 2))  # Joining its blocks can take as much again.
