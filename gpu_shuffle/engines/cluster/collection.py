@@ -17,6 +17,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.dataframe.dispatch import make_meta_dispatch
 from dask.optimization import cull
 
 from gpu_shuffle.backends.blocks import concatenate_vectors
@@ -54,6 +55,19 @@ class _Run:
     def unselected(self) -> Scan:
         whole = [one.replace(selection=None, num_rows=one.stored_rows) for one in self.fragments]
         return replace(self.scan(), fragments=whole)
+
+
+@dataclass(frozen=True, eq=False)
+class _Meta:
+    """An empty frame, which Dask would hash and copy. cuDF does both on the default stream, behind any training."""
+
+    frame: Any
+
+    def __dask_tokenize__(self) -> object:
+        return library_of(self.frame)
+
+
+make_meta_dispatch.register(_Meta, lambda meta, index=None: meta.frame)
 
 
 class _FilePartition(PartitionRows):
@@ -111,11 +125,11 @@ def collection_of(runs: Sequence[_Run], types: Types, backend: Backend) -> Any:
     empty = {name: pa.nulls(0, type) for name, type in types.items()}
     make = partial(dd.from_map, _read_partition, runs, label="gpu_shuffle_read")
     if not (_suits_cudf(backend, types) and importlib.util.find_spec("dask_cudf")):
-        return make(meta=_pandas_frame({name: [array] for name, array in empty.items()}))
+        return make(meta=_Meta(_pandas_frame({name: [array] for name, array in empty.items()})))
     importlib.import_module("dask_cudf")  # It tells Dask about cuDF's frames.
     with backend.background():
         vectors = {name: from_arrow(array).map(backend.upload) for name, array in empty.items()}
-        return make(meta=_carriers().to_frame(backend, vectors, types))
+        return make(meta=_Meta(_carriers().to_frame(backend, vectors, types)))
 
 
 def _runs(fragments: Sequence[Fragment], types: Types, *, on_gpu: bool) -> Iterator[_Run]:

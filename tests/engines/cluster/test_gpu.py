@@ -1,6 +1,7 @@
 """A real LocalCUDACluster, over TCP and over UCX. Nothing here has a stand-in."""
 
 import warnings
+from contextlib import ExitStack
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,9 @@ import torch.distributed as dist
 
 import gpu_shuffle as gs
 from gpu_shuffle.backends.choice import find_gpu_problem
+from gpu_shuffle.engines.cluster.messages import IN_RAM, ON_DISKS, ON_GPUS
 from tests.engines.cluster import cases, support
 from tests.engines.cluster.test_examples import check_example
-from tests.engines.cluster.test_simulated import shard_types
 from tests.support import data
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:The GPU workers of")]
@@ -56,18 +57,18 @@ def test_ranks_equal_resident_on_the_cpu(gpus, tmp_path):
     support.wait_until_empty(gpus)
 
 
-def test_an_outside_trainer_reads_shards_on_gpus_even_once_spilled(gpus, tmp_path):
-    def spill(dask_worker):
-        while dask_worker.data.device_buffer.fast:
-            dask_worker.data.device_buffer.fast.evict()
-
+@pytest.mark.parametrize("storage", [ON_GPUS, IN_RAM, ON_DISKS])
+def test_an_outside_trainer_reads_shards_wherever_they_are(gpus, tmp_path, storage):
     source, columns = data.write(tmp_path, data.mixed_table(2000), files=16), data.mixed_columns()
-    expected = cases.epochs(source, gs.Resident(), 2, columns=columns)
-    with gs.Loader(source, 32, columns=columns, engine=gs.Cluster(gpus, num_reducers=8), device="cuda") as loader:
-        assert data.exact(list(loader)) == expected[0]
-        assert {type for types in gpus.run(shard_types).values() for type in types} == {"cupy"}
-        gpus.run(spill)
-        assert data.exact(list(loader)) == expected[1]
+    with ExitStack() as stack:
+        if storage != ON_GPUS:
+            stack.enter_context(support.with_room(gpus, on_gpu=0))
+            stack.enter_context(support.with_room(gpus, on_host=10**9 * (storage == IN_RAM)))
+        engine = gs.Cluster(gpus, num_reducers=8)
+        loader = stack.enter_context(gs.Loader(source, 32, columns=columns, engine=engine, device="cuda"))
+        assert [data.exact(list(loader)) for _ in range(3)] == cases.epochs(source, gs.Resident(), columns=columns)
+        assert support.kept(gpus) == {storage}
+    support.wait_until_empty(gpus)
 
 
 def test_a_dask_cudf_frame_is_a_source(gpus):
@@ -75,7 +76,8 @@ def test_a_dask_cudf_frame_is_a_source(gpus):
     frame = pd.DataFrame({"key": np.arange(3000), "word": [f"w{i}" for i in range(3000)]})
     lazy = dask_cudf.from_cudf(cudf.from_pandas(frame), 5)
     with gpus.as_current():
-        found = cases.epochs(lazy[lazy["key"] % 3 > 0], gs.Cluster(), device="cuda")
+        found = cases.epochs(lazy[lazy["key"] % 3 > 0], gs.Cluster(), columns=["key", "word"], device="cuda")
+        assert gs.vocabulary(lazy, "word", max_size=2) == ["w0", "w1"]
     assert found == cases.epochs(frame[frame["key"] % 3 > 0], gs.Resident())
 
 

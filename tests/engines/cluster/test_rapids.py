@@ -1,27 +1,26 @@
 """What the cluster code assumes of dask-cuda, dask-cudf and UCX, checked against the real packages with no GPU."""
 
+import asyncio
 import inspect
 import runpy
 import shlex
 from pathlib import Path
+from unittest.mock import AsyncMock
 
-import dask
 import dask.dataframe as dd
 import distributed
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import yaml
-from dask.sizeof import sizeof
 from distributed.protocol import cuda_serialize, dask_serialize, serialize
 from distributed.protocol.serialize import check_dask_serializable
 
-import gpu_shuffle as gs
-from gpu_shuffle.engines.cluster import tasks
-from gpu_shuffle.rows import Block, Lists, Slot
-from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.engines.cluster.worker.plugin import ShardPlugin
+from gpu_shuffle.sources.frames import dask_frames
 from tests.engines.cluster import support
-from tests.support import data
+from tests.support.devices import cudf_frame
 
 dask_cuda = pytest.importorskip("dask_cuda", reason="needs RAPIDS; `make test-rapids` runs it")
 
@@ -34,36 +33,23 @@ class OnDevice:
     __cuda_array_interface__ = None
 
 
-def wrapped_block(words, values, offsets):
-    return tasks.wrap(Block(layout_of((Slot("int64"),), (None,)), words, (Lists(values, offsets),)), "cuda:0")
-
-
-def cudf_partition(frame):
-    with gs.ShufflingDataset(frame, 1, 1, len(frame), 0, device="cuda") as dataset:
-        (partition,) = dataset
-    assert type(partition).__module__.startswith("cudf")
-    return partition
-
-
-def test_dask_cuda_sees_device_memory_in_a_wrapped_block():
+def test_dask_cuda_sees_and_takes_apart_the_frame_in_a_partition(machine):
     from dask_cuda.is_device_object import is_device_object
 
-    assert is_device_object(wrapped_block(OnDevice(), OnDevice(), OnDevice()))
-    assert not is_device_object(wrapped_block(np.zeros(1), np.zeros(1), np.zeros(1)))
+    partition = dask_frames._summarized(cudf_frame(pa.table({"x": np.arange(100_000)})))
+    assert is_device_object(partition)
+    assert check_dask_serializable(partition)
+    assert not is_device_object(dask_frames._summarized(pd.DataFrame({"x": [1]})))
 
 
-def test_a_wrapped_block_of_cupy_arrays_is_counted_and_taken_apart():
-    import cupy
+def test_dask_cudas_memory_limit_is_where_the_engine_looks(tmp_path):
+    from dask_cuda.device_host_file import DeviceHostFile
 
-    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, 8_000_000, None, 0), 0)
-    array = cupy.ndarray((1_000_000,), np.int64, memory)  # It is never read.
-    wrapped = wrapped_block(array, array, array)
-    assert 24_000_000 <= sizeof(wrapped) < 24_002_000
-    assert all(map(check_dask_serializable, (wrapped, wrapped[1], wrapped[1][0])))
-    assert cuda_serialize.dispatch(cupy.ndarray).__module__ == "distributed.protocol.cupy"
+    assert DeviceHostFile(tmp_path, device_memory_limit=123).device_buffer.n == 123
+    assert not hasattr(DeviceHostFile(tmp_path).device_buffer, "n")
 
 
-def test_ucx_is_handed_every_array_of_a_wrapped_block_as_a_device_buffer():
+def test_ucx_is_handed_every_array_of_an_answer_but_the_places_as_a_device_buffer():
     from distributed_ucxx.ucxx import UCXX
 
     serializers = ("cuda", "dask", "pickle", "error")
@@ -71,8 +57,10 @@ def test_ucx_is_handed_every_array_of_a_wrapped_block_as_a_device_buffer():
     # CuPy's own serializers need a driver, so a type is registered as they are.
     cuda_serialize.register(OnDevice, lambda array: ({}, [array]))
     dask_serialize.register(OnDevice, lambda array: pytest.fail("It went through the host."))
-    arrays = [OnDevice() for _ in range(3)]
-    _, frames = serialize(wrapped_block(*arrays), serializers, on_error="raise")
+    arrays, plugin = [OnDevice() for _ in range(3)], ShardPlugin()
+    plugin.answer = AsyncMock(return_value=[(), None, (*arrays, np.arange(5))])
+    _, _, taken = asyncio.run(plugin._handle(None))["items"]
+    _, frames = serialize(taken.data, serializers, on_error="raise")
     assert [frame for frame in frames if isinstance(frame, OnDevice)] == arrays
 
 
@@ -117,13 +105,3 @@ def test_a_dask_cudf_frame_has_what_the_source_uses():
     assert issubclass(dask_cudf.DataFrame, dd.DataFrame)
     for name in ("to_delayed", "ndim", "columns", "__dask_graph__"):
         assert inspect.getattr_static(dask_cudf.DataFrame, name) is inspect.getattr_static(dd.DataFrame, name)
-
-
-def test_partitions_that_are_cudf_frames(machine):
-    """A dask-cudf graph needs a driver, so real cuDF frames over simulated memory go in a plain one."""
-    table = pd.DataFrame({"key": np.arange(30), "word": [f"w{i}" for i in range(30)]})
-    with dask.config.set({"scheduler": "sync", "dataframe.convert-string": False}):
-        frame = dd.from_map(cudf_partition, [table[:10], table[10:20], table[20:]], meta=table[:0])
-        with gs.Loader(frame, 30, order=gs.Sequential(), device="cpu") as loader:
-            found = data.columns(loader)
-    assert sorted(zip(found["key"], found["word"], strict=True)) == list(table.itertuples(index=False, name=None))

@@ -59,7 +59,8 @@ def test_a_shard_deals_an_epoch_once_for_all_ranks(client, tmp_path, order):
         for _ in range(2):
             assert sorted(key for rank in ranks for key in data.columns(rank)["key"]) == list(range(1920))
         seen, is_indexed = requests(), isinstance(order, gs.Stratified | gs.ByLength)
-    assert (seen["dealt"], seen["excerpts"], seen["Take"]) == (2 * 2, 2 * 2 * is_indexed, 2 * 3 * 5 * 2)
+    deals = 2 * (2 if order.reshuffles else 1)  # Epochs that do not differ share one.
+    assert (seen["dealt"], seen["excerpts"], seen["Take"]) == (deals, deals * is_indexed, 2 * 3 * 5 * 2)
 
 
 def test_the_next_epoch_begins_before_this_one_ends(client, tmp_path):

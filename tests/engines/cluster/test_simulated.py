@@ -1,7 +1,7 @@
 """The tasks' CUDA side, with a simulated GPU in each worker process."""
 
 import warnings
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -11,9 +11,11 @@ import torch
 
 import gpu_shuffle as gs
 from gpu_shuffle.backends.choice import Device
+from gpu_shuffle.common import ranks
 from gpu_shuffle.engines.cluster import client, running
 from gpu_shuffle.engines.cluster.fetcher import Fetcher
 from gpu_shuffle.engines.cluster.messages import IN_RAM, ON_DISKS, ON_GPUS
+from gpu_shuffle.engines.cluster.worker import loading
 from gpu_shuffle.engines.cluster.worker.tasks import PartTask
 from tests import simulation
 from tests.engines.cluster import cases, support
@@ -162,25 +164,25 @@ def _out_of_memory(*_):
     raise MemoryError
 
 
-def _set_device_memory_limit(dask_worker, nbytes):
-    class Data(dict):
-        device_buffer = SimpleNamespace(n=nbytes)
-
-    dask_worker.memory_manager.data = Data() if nbytes else dask_worker.state.data
-
-
-@pytest.mark.parametrize("why", ["dask-cuda's limit", "a wrong estimate"])
-def test_a_gpu_with_no_room_leaves_the_shard_to_the_host(gpu_client, machine, tmp_path, why):
-    source = data.keys(tmp_path, 500, files=2)
-    with ExitStack() as stack:
-        if why == "a wrong estimate":
-            stack.enter_context(support.patched(gpu_client, "gpu_shuffle.storage.loading.Load.joined", _out_of_memory))
-        else:
-            gpu_client.run(_set_device_memory_limit, nbytes=100)
-            stack.callback(gpu_client.run, _set_device_memory_limit, nbytes=None)
-        loader = stack.enter_context(gs.Loader(source, 32, engine=gs.Cluster(gpu_client), device="cuda"))
+def test_a_shard_that_turns_out_too_large_for_the_gpu_goes_to_the_host(gpu_client, machine, tmp_path):
+    with (
+        support.patched(gpu_client, "gpu_shuffle.storage.loading.Load.joined", _out_of_memory),
+        gs.Loader(data.keys(tmp_path, 500, files=2), 32, engine=gs.Cluster(gpu_client), device="cuda") as loader,
+    ):
         assert sorted(data.columns(loader)["key"]) == list(range(500))
         assert support.kept(gpu_client) == {IN_RAM}
+
+
+@pytest.mark.parametrize(
+    ("limit", "trains", "free", "room"),
+    [(None, False, 90, 25), (60, False, 200, 55), (60, True, 90, 25), (10, True, 90, 5), (60, False, 40, 20)],
+)
+def test_a_gpus_room_follows_dask_cudas_limit_and_spares_the_model(monkeypatch, limit, trains, free, room):
+    monkeypatch.setattr(ranks, "process_group", lambda: (None, 0, 2) if trains else None)
+    held = {"key": SimpleNamespace(stored=SimpleNamespace(summary=SimpleNamespace(nbytes=5, kept=ON_GPUS)))}
+    worker = SimpleNamespace(data=SimpleNamespace(device_buffer=SimpleNamespace(n=limit) if limit else {}))
+    backend = SimpleNamespace(device="cuda:0", memory=lambda: (free, 90))
+    assert loading._gpu_room(backend, SimpleNamespace(plugin=SimpleNamespace(worker=worker, shards=held))) == room
 
 
 def test_cpu_workers_feed_a_gpu(client, machine, tmp_path):
