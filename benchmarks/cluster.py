@@ -1,53 +1,61 @@
-"""The cluster engine beside Dask's own shuffle on a random key, and its tasks as data and workers grow.
+"""The cluster engine: beside Dask's own shuffle, its load on the scheduler, from disk, and its messages.
 
-Both run on one LocalCluster of single-threaded worker processes, from rows that are already in the
-workers' memory. Dask only shuffles, which leaves each partition's rows in their input order; the loader
-also puts every row in its place and makes the batches. Each epoch's keys are added up and checked.
+All run on a LocalCluster of single-threaded workers. Dask's shuffle on a random key leaves each partition's rows in
+their input order; the loader also puts every row in its place and makes the batches. Each epoch's keys are added up and
+checked.
 """
 
 import argparse
+import logging
 import statistics
 import time
+import warnings
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 import torch.distributed as dist
-from distributed import Client, LocalCluster, SchedulerPlugin, wait
+from distributed import Client, LocalCluster, SchedulerPlugin, get_client, wait
+from distributed.comm.tcp import TCP
 
 import gpu_shuffle as gs
-from benchmarks.common import machine, workload
+from benchmarks.buckets import PACKED_ROW, disk_alone
+from benchmarks.common import BUILD, machine, workload
+from gpu_shuffle.common import host
+from gpu_shuffle.engines.cluster.messages import PLUGIN
 
 BATCH_SIZE = 25_000
-EPOCHS = 3
+EPOCHS = 10
 
 
 class Counting(SchedulerPlugin):
-    """Counts the engine's tasks that workers finish: those that load, and those of epochs."""
-
     name = "counting"
-    loads = takes = 0
+    tasks = 0
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if (start, finish) == ("processing", "memory"):
-            self.loads += str(key).startswith("gpu_shuffle_shard")
-            self.takes += str(key).startswith("gpu_shuffle_take")
+        self.tasks += finish == "processing"
 
 
 @contextmanager
-def cluster_of(workers: int) -> Iterator[tuple[Client, Counting]]:
+def cluster_of(workers: int, **options: Any) -> Iterator[Client]:
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    options = {"memory_limit": None, "local_directory": BUILD / "spill", "silence_logs": logging.ERROR, **options}
     with (
-        LocalCluster(n_workers=workers, threads_per_worker=1, memory_limit=None, **local) as cluster,
+        LocalCluster(n_workers=workers, threads_per_worker=1, **local, **options) as cluster,
         Client(cluster) as client,
     ):
         client.register_plugin(Counting())
-        yield client, cluster.scheduler.plugins[Counting.name]
+        yield client
+
+
+def sum_of(loader: gs.Loader) -> int:
+    return sum(int(batch["key"].numpy().sum()) for batch in loader)
 
 
 def check(total: int, rows: int) -> None:
@@ -58,10 +66,10 @@ def check(total: int, rows: int) -> None:
 def time_epochs(folder: Path) -> tuple[float, list[int]]:
     """On each rank: the seconds of a later epoch, and every epoch's sum of keys."""
     with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Cluster()) as loader:
-        sums = [sum(int(batch["key"].sum()) for batch in loader)]
+        sums = [sum_of(loader)]
         dist.barrier()
         began = time.perf_counter()
-        sums += [sum(int(batch["key"].sum()) for batch in loader) for _ in range(EPOCHS)]
+        sums += [sum_of(loader) for _ in range(EPOCHS)]
         dist.barrier()
         return (time.perf_counter() - began) / EPOCHS, sums
 
@@ -92,7 +100,7 @@ def theirs(frame: dd.DataFrame, method: str, seed: int, rows: int) -> float:
 
 def speed(rows: int, workers: int, repeats: int) -> None:
     folder, seconds = workload("tabular", rows), {"gpu_shuffle": [], "Dask, p2p": [], "Dask, tasks": []}
-    with cluster_of(workers) as (client, _):
+    with cluster_of(workers) as client:
         frame = dd.read_parquet(folder).persist()
         wait(frame)
         for repeat in range(repeats + 1):
@@ -107,37 +115,123 @@ def speed(rows: int, workers: int, repeats: int) -> None:
     print(f"  {own / max(others):.1f} times the faster of Dask's methods")
 
 
-def one_epoch(folder: Path) -> int:
-    with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Cluster(max_concurrent_epochs=1)) as loader:
-        total = sum(int(batch["key"].sum()) for batch in loader)
+def scheduler_so_far(dask_scheduler: Any) -> tuple[int, float, float]:
+    """On the scheduler's own thread."""
+    return dask_scheduler.plugins[Counting.name].tasks, time.thread_time(), time.perf_counter()
+
+
+def scheduler_load(folder: Path, seconds: float) -> tuple[Any, Any]:
+    """The scheduler's tasks, CPU seconds and seconds for an epoch, and for as long with nothing asked."""
+    client = get_client()
+
+    def so_far() -> Any:
         dist.barrier()
-    return total
+        return np.array(client.run_on_scheduler(scheduler_so_far))
+
+    with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Cluster()) as loader:
+        sum_of(loader)
+        before = so_far()
+        for _ in range(EPOCHS):
+            began = time.perf_counter()
+            sum_of(loader)
+            time.sleep(max(0, began + seconds - time.perf_counter()))
+        after = so_far()
+        time.sleep(after[2] - before[2])
+        return (after - before) / EPOCHS, (so_far() - after) / EPOCHS
 
 
-def tasks(rows: int, most_workers: int) -> None:
-    print(f"\n{'workers':>7} {'rows':>12} {'row groups':>10} {'load tasks':>10} {'tasks an epoch':>14}")
-    for workers in range(1, most_workers + 1):
-        with cluster_of(workers) as (client, counts):
-            for size in (rows // 2, rows, 2 * rows):
-                folder, before = workload("tabular", size), (counts.loads, counts.takes)
-                check(sum(gs.launch(client, one_epoch, folder)), size)
-                groups = sum(pq.ParquetFile(path).num_row_groups for path in folder.glob("*.parquet"))
-                loads, takes = counts.loads - before[0], counts.takes - before[1]
-                print(f"{workers:>7} {size:>12,} {groups:>10} {loads:>10} {takes:>14}")
+def scheduler(rows: int, workers: int) -> None:
+    """Heartbeats cost the scheduler so much a second, so every size's epochs are made to last as long."""
+    print(f"\nThe scheduler, for an epoch on {workers} workers:")
+    with cluster_of(workers) as client:
+        for size in (rows // 4, rows, 4 * rows):
+            (tasks, cpu, seconds), (_, idle, _) = gs.launch(client, scheduler_load, workload("tabular", size), 1.5)[0]
+            work = f"{tasks:.0f} tasks, {1e3 * cpu:.1f} ms of CPU"
+            print(f"  {size:>11,} rows in {seconds:.2f} s: {work}; with no epoch, {1e3 * idle:.1f} ms")
+
+
+def ns_for_each_row(client: Client, folder: Path, label: str) -> float:
+    with gs.Loader(folder, BATCH_SIZE, device="cpu", engine=gs.Cluster(client)) as loader:
+        rows, times = loader.num_rows, []
+        for _ in range(5):
+            began = time.perf_counter()
+            check(sum_of(loader), rows)
+            times.append(1e9 * (time.perf_counter() - began) / rows)
+        first, *later = times
+        kept = loader.explain().partition(" shards (")[2].partition(")")[0]
+    print(f"  {label} ({kept}): first epoch {first:.0f} ns a row, then {', '.join(f'{one:.0f}' for one in later)}")
+    return statistics.mean(later)
+
+
+def from_disk(rows: int, workers: int) -> None:
+    folder, quarter = workload("tabular", rows), rows * PACKED_ROW // 4
+    print(f"\n{rows:,} tabular rows on {workers} workers, for one trainer outside:")
+    with cluster_of(workers) as client:
+        in_memory = ns_for_each_row(client, folder, "No memory_limit")
+    with cluster_of(workers, memory_limit=quarter // workers) as client:
+        # The rest of the RAM is taken, or the page cache would stand in for the disk.
+        ballast = np.ones(max(0, host.memory().free - quarter - (1 << 30)), np.uint8)
+        on_disk = ns_for_each_row(client, folder, "Limits that add up to a quarter of the packed rows")
+        del ballast
+    print(f"  {on_disk / in_memory:.1f} times as long. {disk_alone(rows)}")
+
+
+@contextmanager
+def counting_messages() -> Iterator[Counter[str]]:
+    """Of ranks and workers that are all in this process, with Dask's own framing."""
+    counts, write = Counter[str](), TCP.write
+
+    async def counted(self: TCP, message: Any, *arguments: Any, **options: Any) -> int:
+        nbytes = await write(self, message, *arguments, **options)
+        if isinstance(message, dict) and (message.get("op") == PLUGIN or "items" in message):
+            kind = "answer" if "items" in message else "request"
+            counts.update({f"{kind}s": 1, f"{kind} bytes": nbytes})
+        return nbytes
+
+    with patch.object(TCP, "write", counted):
+        yield counts
+
+
+def messages(rows: int, workers: int) -> None:
+    folder = workload("tabular", rows)
+    with cluster_of(workers, processes=False, protocol="tcp") as client, ExitStack() as stack:
+        options = {"engine": gs.Cluster(client, max_concurrent_epochs=1), "world_size": workers, "device": "cpu"}
+        ranks = [stack.enter_context(gs.Loader(folder, 5000, rank=rank, **options)) for rank in range(workers)]
+        check(sum(map(sum_of, ranks)), rows)
+        tasks, began = client.run_on_scheduler(scheduler_so_far)[0], time.process_time()
+        with counting_messages() as counts:
+            check(sum(map(sum_of, ranks)), rows)
+        cpu, tasks = time.process_time() - began, client.run_on_scheduler(scheduler_so_far)[0] - tasks
+    requests = counts["requests"]
+    print(
+        f"  {workers} workers and ranks, {rows:,} rows: {tasks} tasks; {requests:,} requests, "
+        f"{requests / workers**2:g} for each rank and worker, of {counts['request bytes'] / requests:.0f} bytes; "
+        f"{(requests + counts['answers']) / rows:.5f} messages and {counts['answer bytes'] / rows:.2f} + "
+        f"{counts['request bytes'] / rows:.2f} bytes a row; {cpu:.2f} s of CPU in all"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "tasks"])
-    parser.add_argument("--rows", type=int, default=4_000_000)
-    parser.add_argument("--workers", type=int, default=2, help="tasks are counted for up to one more")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=["speed", "scheduler", "disk", "messages"])
+    parser.add_argument("--rows", type=int, default=4_000_000, help="for speed and scheduler")
+    parser.add_argument("--disk-rows", type=int, default=180_000_000, help="fewer leave the workers no room for Python")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This loader repeats the shuffle")
     print(f"On {machine()}, with no GPU.")
-    if options.only != "tasks":
+    if options.only in (None, "speed"):
         speed(options.rows, options.workers, options.repeats)
-    if options.only != "speed":
-        tasks(options.rows, options.workers + 1)
+    if options.only in (None, "scheduler"):
+        scheduler(options.rows, options.workers)
+    if options.only in (None, "messages"):
+        print("\nAn epoch's messages over TCP, with workers as threads:")
+        for workers in (16, 32):
+            for rows in (18_000_000, 72_000_000):
+                messages(rows, workers)
+    if options.only in (None, "disk"):
+        from_disk(options.disk_rows, options.workers)
 
 
 if __name__ == "__main__":

@@ -102,11 +102,11 @@ class Backend(Protocol):
     def runs(self, first: int, length: int, stride: int, count: int) -> Array:
         """`count` runs of `length` consecutive numbers, whose starts are `stride` apart."""
 
+    def invert(self, places: Array, index: Array) -> bool:
+        """Set `index[places[i]]` to i, from uint32 or int64 places. False unless each place of `index` came once."""
+
     def permute(self, permutation: Permutation, indices: Array, *, inverse: bool = False) -> None:
         """Replace each index, which must be below the permutation's size, by its image."""
-
-    def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
-        """An order that groups `keys` by the interval of `bounds` they lie in, and each group's size."""
 
     # Orders
 

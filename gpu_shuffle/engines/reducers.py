@@ -45,9 +45,7 @@ def reduce_bucket(backend: Backend, rank_plan: RankPlan, steps: range, block: Bl
     """
     first, stop = rank_plan.place(steps.start), rank_plan.place(steps.stop)
     index = backend.slab(8 * (stop - first)).view(np.int64)
-    index.fill(-1)
-    index[places] = backend.runs(0, len(places), 0, 1)
-    if not len(block) == len(places) == len(index) or int(index.min()) < 0:
+    if len(block) != len(index) or not backend.invert(places, index):
         raise RuntimeError(f"A bucket of {len(index):,} rows received {len(block):,}, or one of them twice.")
     return Bucket(
         steps, block, lambda some: index[rank_plan.place(some.start) - first : rank_plan.place(some.stop) - first]

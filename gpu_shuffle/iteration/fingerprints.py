@@ -27,7 +27,9 @@ class DataFingerprint(NamedTuple):
         contents = [(one.fingerprint(sampled), scan.filters or None) for one in scan.fragments]
         extremes = [] if scan.filters else [scan.statistics(name)[:2] for name in sampled]
         known = any(low is not None for low, _ in extremes)
-        parts = scan.splits, list(sampled), [one.stored_rows for one in scan.fragments], contents, extremes
+        # The first release hashed dask-cudf's partitions on the host, and those hashes cannot be compared with these.
+        columns = [*sampled, None] if scan.on_gpu and scan.identity else list(sampled)
+        parts = scan.splits, columns, [one.stored_rows for one in scan.fragments], contents, extremes
         hashes = cls(*(digest(part)[:8] for part in parts))
         return hashes if known else hashes._replace(extremes="")
 

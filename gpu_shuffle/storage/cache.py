@@ -147,8 +147,10 @@ def cached_ranges(cache_dir: Path, scan: Scan, encoder_fingerprint: str | None) 
     return None
 
 
-def is_cached(cache_dir: Path, key: str) -> bool:
-    return os.path.exists(_entry(cache_dir, key) / _MANIFEST)
+def cached_among(cache_dir: Path, keys: Sequence[str]) -> list[str]:
+    """From one listing, since many workers may share the folder."""
+    entries = set(_entry(cache_dir, "").parent.glob("*"))
+    return [key for key in keys if _entry(cache_dir, key) in entries]
 
 
 def _entry(cache_dir: Path, key: str) -> Path:

@@ -38,8 +38,8 @@ class CpuBackend:
     chunk_bytes = 16 << 20
 
     runs = staticmethod(indices.runs)
+    invert = staticmethod(indices.invert)
     permute = staticmethod(indices.permute)
-    group = staticmethod(indices.group)
     sort_runs = staticmethod(run_kernels.sort_runs)
     cut_runs = staticmethod(run_kernels.cut_runs)
     sampler = staticmethod(draws.sampler)

@@ -18,6 +18,17 @@ def runs(first: int, length: int, stride: int, count: int) -> NDArray[np.int64]:
     return np.add.outer(first + stride * np.arange(count), np.arange(length)).reshape(-1)
 
 
+def fill_runs(numbers: NDArray[np.int64], first: int, length: int, stride: int) -> NDArray[np.int64]:
+    _fill_runs(address(numbers), len(numbers) // max(1, length), first, length, stride)
+    return numbers
+
+
+def invert(places: NDArray[Any], index: NDArray[np.int64]) -> bool:
+    if places.dtype not in (np.uint32, np.int64):
+        raise TypeError(f"Places are uint32 or int64, not {places.dtype}.")
+    return len(places) == len(index) and bool(_invert(address(places), places.itemsize, len(index), address(index)))
+
+
 def permute(permutation: Permutation, indices: NDArray[np.int64], *, inverse: bool = False) -> None:
     keys, halves = np.array(permutation.keys, np.uint32), np.empty(2 * _TILE, np.uint32)
     shape = permutation.size, permutation.bits, permutation.height
@@ -25,11 +36,28 @@ def permute(permutation: Permutation, indices: NDArray[np.int64], *, inverse: bo
         raise IndexError(f"An index lies outside a permutation of {permutation.size} items.")
 
 
-def group(keys: NDArray[np.int64], bounds: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    order, groups = np.empty(len(keys), np.int64), np.empty(len(keys), np.uint32)
-    ends = np.zeros(len(bounds), np.int64)
-    _group(address(keys), len(keys), address(bounds), len(bounds) - 1, address(groups), address(ends), address(order))
-    return order, np.diff(ends[:-1], prepend=0)
+@kernel
+def _fill_runs(at: int, count: int, first: int, length: int, stride: int) -> None:
+    for run in range(count):
+        numbers, start = i64(at + 8 * run * length), first + run * stride
+        for i in range(length):
+            numbers[i] = start + i
+
+
+@kernel
+def _invert(places_at: int, itemsize: int, count: int, index_at: int) -> bool:
+    narrow, wide, index = u32(places_at), i64(places_at), i64(index_at)
+    for i in range(count):
+        index[i] = -1
+    for i in range(count):
+        place = int64(narrow[i]) if itemsize == 4 else wide[i]
+        if not 0 <= place < count:
+            return False
+        index[place] = i
+    least = 0
+    for i in range(count):
+        least = min(least, index[i])
+    return least == 0
 
 
 @helper
@@ -82,23 +110,3 @@ def _permute(
             stop = first + 1
         done += filled
     return True
-
-
-@kernel
-def _group(keys_at: int, count: int, bounds_at: int, groups: int, found_at: int, ends_at: int, to: int) -> None:
-    keys, bounds, found, ends, order = i64(keys_at), i64(bounds_at), u32(found_at), i64(ends_at), i64(to)
-    scale = groups / (bounds[groups] - bounds[0])
-    for i in range(count):
-        # The intervals are nearly even, so a guess is right or next to right.
-        guess = min(groups - 1, int64((keys[i] - bounds[0]) * scale))
-        while keys[i] < bounds[guess]:
-            guess -= 1
-        while keys[i] >= bounds[guess + 1]:
-            guess += 1
-        found[i] = guess
-        ends[guess + 1] += 1
-    for guess in range(groups):
-        ends[guess + 1] += ends[guess]
-    for i in range(count):
-        order[ends[found[i]]] = i
-        ends[found[i]] += 1

@@ -1,5 +1,6 @@
 """The kernels of a map pass: from positions to keys, from keys to buckets, and from rows to their buckets' places."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,14 @@ def to_keys(positions: Indices, origin: int, batch_size: int, firsts: Indices, t
     _to_keys(address(positions), len(positions), *even, address(tail), address(later), len(later))
 
 
-def locate(keys: Indices, bounds: Indices) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+def locate(
+    keys: Indices, bounds: Indices, empty: Callable[..., NDArray[Any]] = np.empty
+) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """Each key's bucket, and its place in that. `bounds` start at 0. An unwanted key gets the bucket after the last."""
     count = len(bounds) - 1
     shift = (int(bounds[-1]) // (_CELLS * count)).bit_length()
     cells = np.repeat(np.arange(count, dtype=np.uint32), np.diff(-(-bounds >> shift)))  # Each one's first bucket.
-    buckets, places = np.empty((2, len(keys)), np.uint32)
+    buckets, places = empty((2, len(keys)), np.uint32)
     _locate(address(keys), len(keys), address(bounds), count, address(cells), shift, address(buckets), address(places))
     return buckets, places
 

@@ -33,6 +33,7 @@ class CudaBackend:
     chunk_bytes = 64 << 20
 
     runs = staticmethod(indices.runs)
+    invert = staticmethod(indices.invert)
     permute = staticmethod(indices.permute)
     sort_runs = staticmethod(run_kernels.sort_runs)
     cut_runs = staticmethod(run_kernels.cut_runs)
@@ -105,9 +106,6 @@ class CudaBackend:
 
     def pin(self, block: Block) -> HostRows | None:
         return PinnedRows.of(self, self._gpu, block)
-
-    def group(self, keys: Array, bounds: NDArray[np.int64]) -> tuple[Array, NDArray[np.int64]]:
-        return indices.group(keys, self.upload(bounds))
 
     def dictionary_encode(self, items: Vector, type: pa.DataType) -> tuple[Array, pa.Array]:
         return dictionaries.dictionary_encode(self, items, type)

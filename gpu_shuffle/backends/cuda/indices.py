@@ -1,7 +1,6 @@
 """Kernels that compute row numbers."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cuda.jit import launch
 from gpu_shuffle.backends.cuda.libraries import cp
@@ -15,6 +14,12 @@ def runs(first: int, length: int, stride: int, count: int) -> Array:
     return numbers
 
 
+def invert(places: Array, index: Array) -> bool:
+    index.fill(-1)
+    index[places] = runs(0, len(places), 0, 1)
+    return len(places) == len(index) and int(index.min()) >= 0
+
+
 def permute(permutation: Permutation, indices: Array, *, inverse: bool = False) -> None:
     """An index outside the permutation is left as it is: to raise would be to wait for the device."""
     launch("permute", len(indices), indices, len(indices), inverse, *network(permutation))
@@ -24,13 +29,3 @@ def network(permutation: Permutation) -> list[int]:
     """The members of a `Network`."""
     pairs = np.array(permutation.keys, np.uint32).view(np.uint64).tolist()
     return [permutation.size, permutation.bits, permutation.height, *pairs]
-
-
-def group(keys: Array, bounds: Array) -> tuple[Array, NDArray[np.int64]]:
-    if not len(keys):
-        return cp.empty(0, np.int64), np.zeros(len(bounds) - 1, np.int64)
-    # Numbered from 1, and narrow, since a radix sort takes a pass for each byte.
-    groups = cp.searchsorted(bounds, keys, side="right").astype(np.min_scalar_type(len(bounds)))
-    order = cp.argsort(groups)
-    ends = cp.searchsorted(groups[order], cp.arange(len(bounds), dtype=groups.dtype), side="right")
-    return order, np.diff(ends.get())

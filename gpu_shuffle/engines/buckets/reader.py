@@ -57,7 +57,7 @@ class BucketReader:
     def _reduce(self, segments: Segments, steps: range) -> Bucket:
         with (backend := self._load.backend).background():
             block, places = segments.read(backend)
-            return reduce_bucket(backend, self._rank_plan, steps, block, places.astype(np.int64))
+            return reduce_bucket(backend, self._rank_plan, steps, block, places)
 
     def _splits(self) -> Iterator["_Split"]:
         """It does not refer to the reader, which holds it and whose end frees the map pass's space."""

@@ -7,14 +7,14 @@ A task pinned to a dead worker waits for ever, so every wait here watches its wo
 import asyncio
 import contextvars
 import pickle
+import random
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as threaded
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import starmap
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import dask
 import distributed
@@ -28,6 +28,8 @@ from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.cluster.messages import PLUGIN, Answer, LostError, MissingError, Request
 
+T = TypeVar("T")
+
 Remote: TypeAlias = Any
 """A `distributed.Future`."""
 Pinned: TypeAlias = tuple[Task, str]
@@ -36,6 +38,7 @@ Pinned: TypeAlias = tuple[Task, str]
 _STOP_CHECK_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
+_REQUESTS_AT_ONCE = 32  # A client has 512 connections, and needs one for the scheduler while these wait.
 _MESSAGE_BYTES = 8 << 20  # Dask warns of any graph above 10 MB.
 
 
@@ -61,6 +64,13 @@ def unique_key(kind: str) -> str:
 def neighbours(worker: str, workers: Iterable[str]) -> list[str]:
     """Those of `workers` on the same host as `worker`."""
     return [other for other in workers if get_address_host(other) == get_address_host(worker)]
+
+
+def in_any_order(items: Iterable[T]) -> list[T]:
+    """Another on each rank, so that not all begin with the same worker. The program's generator is spared."""
+    shuffled = list(items)
+    random.Random().shuffle(shuffled)
+    return shuffled
 
 
 def pickled(value: object) -> bytes:
@@ -103,6 +113,11 @@ class ClusterClient:
     @property
     def carries_device_memory(self) -> bool:
         return bool(parse_address(self.scheduler)[0].startswith("ucx"))
+
+    @property
+    def memory_limit(self) -> int | None:
+        """Of the worker that this process is."""
+        return self._worker.memory_manager.memory_limit if self.own_worker else None
 
     def workers(self, stop: Stop) -> list[str]:
         """The live workers' addresses, in the same order for every rank."""
@@ -156,23 +171,34 @@ class ClusterClient:
         stop: Stop,
         meanwhile: Callable[[], None] | None = None,
     ) -> list[Any]:
-        """Results straight from their workers, or the first error as it is. Unless it returns, it may release them."""
+        """Results straight from their workers, or the first error as it is. If stopped, it releases them."""
         gather = self._begin(lambda: self.client.gather(remotes, direct=True))
         try:
             return list(self._result(gather, workers, stop, meanwhile))
         except LostError as lost:
             if lost.__cause__ is None or not any(remote.status == "error" for remote in remotes):
-                raise
+                raise  # What the other workers have done stays. The gather ends when the lost results are released.
             error = lost.__cause__
-        finally:
+        except BaseException:
             if not gather.done():
                 self._end_gather(gather, remotes)
+            raise
         raise error
 
     def ask(self, requests: Mapping[str, Request], stop: Stop) -> dict[str, Answer]:
         """Each worker's answer to its request, past the scheduler."""
-        answers = self.call(lambda: asyncio.gather(*starmap(self._ask, requests.items())), requests, stop)
-        return dict(zip(requests, answers, strict=True))
+        waiting, answers = in_any_order(requests), {}
+
+        async def in_turn() -> None:
+            while waiting:
+                worker = waiting.pop()
+                answers[worker] = await self._ask(worker, requests[worker])
+
+        try:
+            self.call(lambda: asyncio.gather(*(in_turn() for _ in waiting[:_REQUESTS_AT_ONCE])), requests, stop)
+        finally:
+            waiting.clear()
+        return answers
 
     def tell(self, requests: Mapping[str, Request]) -> None:
         """`ask`, with no wait and no error."""

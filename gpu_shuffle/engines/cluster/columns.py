@@ -1,6 +1,7 @@
 """Passes over one column, on the workers."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pyarrow as pa
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.common.threads import NEVER, Stop
-from gpu_shuffle.engines.cluster.client import ClusterClient, pickled
+from gpu_shuffle.engines.cluster.client import ClusterClient, patience, pickled
 from gpu_shuffle.engines.cluster.spread import Job, Placed, Spread
 from gpu_shuffle.engines.cluster.worker.tasks import PartFunction, PartTask
 from gpu_shuffle.sources.fragments import ROW, Fragment
@@ -48,18 +49,27 @@ def try_on_workers(client: Any, scan: Scan, column: str, function: Callable[[Sca
         with closing(ClusterClient(client)) as cluster:
             if not cluster.workers(NEVER):
                 return []
-            parts = _run(cluster, scan, column, "count", partial(_with_gpu, function), NEVER)
+            parts = _run(cluster, scan, column, "count", partial(_with_gpu, function), NEVER, patience())
             return [placed.result for placed in parts]
-    except (ImportError, OSError) as error:
-        log.warning("Reading %s here, because Dask's workers could not: %r", scan.description, error)
+    except ValueError:  # The rows are at fault.
+        raise
+    except Exception as error:  # The workers may be busy, lack the files, or have another release.
+        log.warning("Reading %s here, because Dask's workers could not: %s", scan.description, repr(error))
         return []
 
 
 def _run(
-    cluster: ClusterClient, scan: Scan, column: str, kind: str, function: PartFunction, stop: Stop
+    cluster: ClusterClient,
+    scan: Scan,
+    column: str,
+    kind: str,
+    function: PartFunction,
+    stop: Stop,
+    seconds: float = math.inf,
 ) -> list[Placed]:
     data = pickled(function)
-    spread = Spread(cluster, scan, Job(kind, digest_bytes(data), data, {column: scan.type_of(column)}), stop)
+    job = Job(kind, digest_bytes(data), data, {column: scan.type_of(column)}, start_seconds=seconds)
+    spread = Spread(cluster, scan, job, stop)
     try:
         return spread.finished()
     finally:

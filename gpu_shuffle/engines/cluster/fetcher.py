@@ -5,6 +5,7 @@ has no part in an epoch, and no rank waits for another.
 """
 
 import itertools
+import sys
 import threading
 import uuid
 from collections import Counter
@@ -27,7 +28,7 @@ from gpu_shuffle.engines.cluster.spread import Placed, Spread
 from gpu_shuffle.engines.reducers import bucket_count, even_cuts, reduce_bucket
 from gpu_shuffle.engines.scheduler import MappedEpoch
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.rows import Array, Block, Lists
+from gpu_shuffle.rows import Block, Lists
 from gpu_shuffle.rows.layout import common_layout
 from gpu_shuffle.storage.loading import Load
 
@@ -36,7 +37,7 @@ _CPU_ANSWER_BYTES = 16 << 20
 _GPU_ANSWER_BYTES = 64 << 20
 _MIN_BUCKET_BYTES = 1 << 20
 # A bucket is a small part both of a worker's share of the rows and of the rank's memory.
-_BUCKETS_IN_SHARE = 8
+_BUCKETS_IN_SHARE = 4
 _BUCKETS_IN_MEMORY = 64
 _INDEX_BYTES = 8
 
@@ -102,7 +103,7 @@ class Fetcher:
         nbytes = min(
             (_GPU_ANSWER_BYTES if self._load.backend.device != "cpu" else _CPU_ANSWER_BYTES) * workers,
             self.nbytes // (max(world_size, workers) * _BUCKETS_IN_SHARE),
-            self._load.backend.memory().total // _BUCKETS_IN_MEMORY,
+            min(self._load.backend.memory().total, self._cluster.memory_limit or sys.maxsize) // _BUCKETS_IN_MEMORY,
         )
         row_bytes = self.nbytes / self._load.scan.num_rows + _INDEX_BYTES
         # By one rank's batches, so that all ranks come to the same count.
@@ -158,8 +159,8 @@ class Fetcher:
                 here = backend.upload_all(arrays) if isinstance(arrays[0], np.ndarray) else arrays
                 blocks.append(Block.from_arrays(shard.result.layout, here, self._warnings))
                 places.append(own_places)
-            on_device: Array = backend.upload(np.concatenate(places, dtype=np.int64))
-            return reduce_bucket(backend, epoch.rank_plan, steps, self._joined(blocks), on_device)
+            joined = np.concatenate(places, out=backend.host_empty(4 * sum(map(len, places))).view(np.uint32))
+            return reduce_bucket(backend, epoch.rank_plan, steps, self._joined(blocks), backend.upload(joined))
 
     def _joined(self, blocks: list[Block]) -> Block:
         """In the whole data's layout, which the shards that gave these rows may not have needed."""

@@ -1,6 +1,7 @@
 """What a rank asks of a worker's plugin, and what can go wrong."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,12 @@ PLUGIN = "gpu_shuffle"
 WORKER_GPU = "cuda:0"
 """dask-cuda shows each worker its own GPU first, and Dask puts all arrays that it receives there."""
 ON_GPUS, IN_RAM, ON_DISKS = "in GPU memory", "in host memory", "on disk"
+
+
+class Need(IntEnum):
+    """Of a task, for its fragments."""
+
+    NOT_RUNNING, WAITING, PROMISED, SUPPLIED = range(4)
 
 
 class LostError(RuntimeError):
@@ -68,9 +75,11 @@ class FindTasks(NamedTuple):
 
 
 class FindUnsupplied(NamedTuple):
-    """Gives, for each task, True if the asker should send its fragments, False if it has them, or None."""
+    """Gives each task's `Need`."""
 
     keys: Sequence[str]
+    offers: bool = False
+    """Whether the asker will now supply those that are `WAITING`, so that no other rank should."""
 
 
 class Supply(NamedTuple):

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop, result_if_ready
 from gpu_shuffle.engines.base import Bucket, Upcoming, Usage
 from gpu_shuffle.engines.cluster.client import ClusterClient, pickled
-from gpu_shuffle.engines.cluster.collection import as_partitions
 from gpu_shuffle.engines.cluster.columns import read_on_workers
 from gpu_shuffle.engines.cluster.fetcher import Fetcher
 from gpu_shuffle.engines.cluster.messages import ON_GPUS
@@ -24,7 +22,6 @@ from gpu_shuffle.engines.cluster.spread import Job, Spread
 from gpu_shuffle.engines.cluster.worker.loading import load_shard
 from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.sources.frames.partitions import PartitionRows
 from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Load
@@ -107,10 +104,7 @@ class RunningCluster(Scheduler[Fetcher]):
         # An encoder with no fingerprint has a function in it. Workers run what the bytes say, so equal bytes will do.
         name = digest(fingerprint or digest_bytes(function), for_gpu, str(cache_dir))
         cache = (cache_dir, fingerprint) if cache_dir and fingerprint else None
-        job = Job("shard", name, function, load.encoder.types, load.packed_bytes, cache=cache)
-        if load.scan.identity is None or isinstance(load.scan.fragments[0], PartitionRows):  # A frame already.
-            return job
-        return replace(job, convert=partial(as_partitions, types=job.types, backend=load.backend))
+        return Job("shard", name, function, load.encoder.types, load.packed_bytes, cache)
 
     def _map(self, loaded: Fetcher, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
         return loaded.map(rank_plan, self._settings.num_reducers, stop)

@@ -1,6 +1,7 @@
 """A job that runs on every part of a scan: which worker has which part, and what happens when one is lost."""
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -15,8 +16,8 @@ from dask.task_spec import Task, TaskRef
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.cluster import messages
-from gpu_shuffle.engines.cluster.client import ClusterClient, Remote, neighbours, pickled, releasing
-from gpu_shuffle.engines.cluster.messages import LostError, MissingError, Request, items_of
+from gpu_shuffle.engines.cluster.client import ClusterClient, Remote, in_any_order, neighbours, pickled, releasing
+from gpu_shuffle.engines.cluster.messages import LostError, MissingError, Need, Request, items_of
 from gpu_shuffle.engines.cluster.parts import Part, assign, cut_parts
 from gpu_shuffle.engines.cluster.worker import plugin, tasks
 from gpu_shuffle.sources.fragments import Fragment, Types
@@ -31,7 +32,7 @@ T = TypeVar("T")
 _ATTEMPTS = 4
 _REPLACEMENT_SECONDS = 5.0  # A nanny restarts its worker in about this long.
 _NOTICE_SECONDS = 0.25  # A rank can miss a worker before the scheduler has.
-_SUPPLIED_POLL_SECONDS = 2.0  # A task needs its fragments again if it was begun for a loader that has closed.
+_MAX_POLL_SECONDS = 2.0  # A task needs its fragments again if it was begun for a loader that has closed.
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class Job:
     """The columns that it reads."""
     nbytes: int = 0
     """An estimate of what it keeps on all the workers."""
-    convert: Callable[[Sequence[Fragment]], Sequence[Fragment]] = list
-    """What a worker is sent for a part's fragments."""
     cache: tuple[Path, str] | None = None
     """The workers' `cache_dir`, and the encoder's fingerprint."""
+    start_seconds: float = math.inf
+    """How long its tasks may wait for a thread."""
 
 
 class Placed(NamedTuple):
@@ -205,21 +206,22 @@ class Spread:
     def _supplier(self, parts: Sequence[Placed]) -> Callable[[], None]:
         """Fragments can hold rows, so they go past the scheduler, from the first rank that finds a task waiting."""
         due, began = dict.fromkeys(keys_of(parts), 0.0), time.monotonic()
-        names = {one.key: name for one, name in zip(parts, self._rows_names, strict=True)}
+        names = {one.key: self._scan.identity and name for one, name in zip(parts, self._rows_names, strict=True)}
+
+        def needs(some: Sequence[Placed], *, offers: bool = False) -> list[tuple[Placed, int]]:
+            return self.ask(some, lambda _, keys: messages.FindUnsupplied(keys, offers), self._stop) if some else []
 
         def supply() -> None:
             now = time.monotonic()
-            waiting = [one for one in parts if due[one.key] <= now and not one.remote.done()]
-            asked = self.ask(waiting, lambda _, keys: messages.FindUnsupplied(keys), self._stop) if waiting else []
-            for one, wanted in asked:
-                due[one.key] = now + min(_SUPPLIED_POLL_SECONDS, (now - began) / 8 if wanted is None else 1e9)
-                if wanted:
-                    request = messages.Supply(one.key, self._pickled_part(one.part, names[one.key]))
+            for one, need in in_any_order(
+                needs([one for one in parts if due[one.key] <= now and not one.remote.done()])
+            ):
+                due[one.key] = now + min(_MAX_POLL_SECONDS, math.inf if need == Need.SUPPLIED else (now - began) / 8)
+                if need == Need.NOT_RUNNING and now - began > self._job.start_seconds and not one.remote.done():
+                    raise TimeoutError(f"the worker {one.worker} has had no free thread for {now - began:.0f} s")
+                if need == Need.WAITING and needs([one], offers=True)[0][1] == Need.WAITING:
+                    scan = replace(self._scan, fragments=self._fragments(one.part), identity=names[one.key])
+                    request = messages.Supply(one.key, pickled((scan, one.part.rows)))
                     items_of(self._cluster.ask({one.worker: request}, self._stop)[one.worker])
 
         return supply
-
-    def _pickled_part(self, part: Part, name: str) -> bytes:
-        fragments = self._job.convert(self._fragments(part))
-        scan = replace(self._scan, fragments=fragments, identity=name if self._job.cache else None)
-        return pickled((scan, part.rows))

@@ -8,6 +8,7 @@ reads it a piece at a time.
 import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -26,6 +27,7 @@ from gpu_shuffle.sources.frames.partitions import PartitionRows
 from gpu_shuffle.sources.scan import Scan, Source
 
 _DESCRIPTION = "the Dask DataFrame"
+_SURVIVING = "to survive such losses, write the frame with to_parquet and load that"
 
 
 class _Summary(NamedTuple):
@@ -36,6 +38,8 @@ class _Summary(NamedTuple):
     slices: list[tuple[int, dict[str, int | ValueError]]]
     """Each slice's rows and, for each column, its bytes or why it cannot be read."""
     contents: str
+    on_gpu: frozenset[str]
+    """The columns that are read where they lie."""
 
 
 _Partition: TypeAlias = tuple[Any, _Summary]
@@ -49,7 +53,7 @@ class DaskSlice(PartitionRows):
         self._partition, self._client, self._worker, self.where = partition, client, _own_worker(), where
         self.key = client and partition.key
         """The partition's, if it is on a cluster."""
-        self._schema, self._contents = summary.schema, summary.contents
+        self._schema, self._contents, self._on_gpu = summary.schema, summary.contents, summary.on_gpu
         self.stored_rows, self._sizes = summary.slices[index]
         self._rows = range(start, start + self.stored_rows)
 
@@ -71,6 +75,7 @@ class DaskSlice(PartitionRows):
         if not partition:
             return None
         self._check(partition[1].contents)
+        self.row_bytes(names)  # It refuses a column that has no Arrow type, though this slice of it may have one.
         return _rows_of(partition, self._rows, names, self.where)
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
@@ -89,6 +94,11 @@ class DaskSlice(PartitionRows):
             raise ValueError(*size.args)
         return size
 
+    def device_columns(self, request: DecodeRequest) -> tuple[str, ...]:
+        return tuple(
+            name for name in request.wanted_on_device if name in self._on_gpu and request.backend.device != "cpu"
+        )
+
     def lacks(self, name: str) -> bool:
         return schemas.resolve(self._schema, name, self.where) is None
 
@@ -106,6 +116,10 @@ class DaskSlice(PartitionRows):
         remote = self._client.submit(_piece, *arguments, key=f"gpu_shuffle_piece-{uuid.uuid4().hex}")
         try:
             contents, piece = self._client.gather(remote, direct=True)
+        except CancelledError:
+            raise RuntimeError(
+                f"Dask lost {self.where}, and could not compute it again. Make a new loader; {_SURVIVING}."
+            ) from None
         finally:
             remote.release()
         self._check(contents)
@@ -115,7 +129,7 @@ class DaskSlice(PartitionRows):
         if contents != self._contents:
             raise RuntimeError(
                 f"A worker was lost, and {self.where} came out differently when Dask computed it again. Make a "
-                "new loader; to survive such losses, write the frame with to_parquet and load that."
+                f"new loader; {_SURVIVING}."
             )
 
 
@@ -150,8 +164,9 @@ class DaskFrame(Source):
                 starts = accumulate((rows for rows, _ in summary.slices[:-1]), initial=0)
                 slices += [DaskSlice(partition, client, summary, *place, where) for place in enumerate(starts)]
         identity = digest("Dask", [summary.contents for summary in summaries])
+        on_gpu = any(summary.on_gpu for summary in summaries)
         by_place = [(where, schema) for schema, where in distinct.items()]
-        return Scan(_DESCRIPTION, tuple(names), by_place, numbered(slices), identity)
+        return Scan(_DESCRIPTION, tuple(names), by_place, numbered(slices), identity, on_gpu=on_gpu)
 
 
 def default_client() -> Any:
@@ -176,7 +191,8 @@ def _summarized(frame: Any) -> _Partition:
         assert isinstance(fragment, TableSlice | GpuSlice)
         contents.update(fragment.contents())
     sizes = [(one.num_rows, {name: _size(one, name) for name in schema.names}) for one in scan.fragments]
-    return frame, _Summary(scan.names, schema, sizes, contents.hexdigest())
+    on_gpu = frozenset(name for one in scan.fragments if isinstance(one, GpuSlice) for name in one.columns)
+    return frame, _Summary(scan.names, schema, sizes, contents.hexdigest(), on_gpu)
 
 
 def _summary_of(partition: _Partition) -> _Summary:
@@ -189,14 +205,18 @@ def _rows_of(partition: _Partition, rows: range, names: Sequence[str], where: st
     lacking = [name for name in names if schemas.resolve(schema, name, where) is None]
     roots = {schemas.field_path(schema, name)[0] for name in names if name not in lacking}
     if library_of(frame) != "cudf":
-        table, _ = from_pandas(frame.iloc[rows.start : rows.stop], {name: schema.field(name).type for name in roots})
+        table, refused = from_pandas(
+            frame.iloc[rows.start : rows.stop], {name: schema.field(name).type for name in roots}
+        )
         columns = dict(zip(table.column_names, table.columns, strict=True))
-        return TableSlice(pa.table(columns | dict.fromkeys(lacking, pa.nulls(len(rows)))), where)
+        return TableSlice(pa.table(columns | dict.fromkeys(lacking, pa.nulls(len(rows)))), where, refused)
     whole = {**cudf_columns(frame, roots), **dict.fromkeys(lacking, pa.nulls(len(frame)))}
     if not any_on_gpu(whole):
         return TableSlice(pa.table(whole).slice(rows.start, len(rows)), where)
     on_gpu = GpuSlice.of(whole, len(frame), where)
-    on_gpu.wait_for_writers()  # dask-cuda may just have brought it back from the host.
+    # Its columns were waited for when it was summarized, and cuDF waits for those that it brings back from the host.
+    if not roots <= set(map(str, frame.columns)):  # An index may only now have become a column.
+        on_gpu.wait_for_writers()
     return on_gpu.cut(rows.start, len(rows))
 
 

@@ -112,14 +112,10 @@ def test_a_slab_is_reused_only_when_no_view_of_it_is_left():
     assert own.slab(1 << 20).ctypes.data == where
 
 
-def test_keys_are_grouped_by_uneven_intervals():
-    rng = np.random.default_rng(0)
-    bounds = np.array([5, 6, 7, 900, 901, 1000])
-    keys = rng.integers(5, 1000, 5000)
-    order, counts = backend.group(keys, bounds)
-    groups = np.searchsorted(bounds, keys, side="right") - 1
-    assert np.array_equal(order, np.argsort(groups, kind="stable"))
-    assert np.array_equal(counts, np.bincount(groups, minlength=5))
+def test_a_place_outside_the_bucket_is_not_written():
+    room = np.zeros(4, np.int64)
+    assert not backend.invert(np.array([0, 3], np.uint32), room[:2])
+    assert room[2:].tolist() == [0, 0]
 
 
 def test_any_thread_can_give_back_what_the_decoding_threads_freed():

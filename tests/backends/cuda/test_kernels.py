@@ -69,13 +69,15 @@ def test_an_index_outside_the_permutation_ends_and_is_left_alone(cuda):
     assert cuda.download(indices).tolist() == [-1, 1, 2**40]
 
 
-@pytest.mark.parametrize(("count", "groups"), [(0, 3), (1, 1), (3000, 5), (3000, 255), (3000, 700)])
-def test_grouping(cuda, count, groups):
-    rng = np.random.default_rng(0)
-    bounds = 2**33 + offsets_of(rng.integers(1, 30, groups))
-    keys = rng.integers(bounds[0], bounds[-1], count)
-    order, counts = cuda.group(cuda.upload(keys), bounds)
-    assert [cuda.download(order).tolist(), counts.tolist()] == [one.tolist() for one in cpu.group(keys, bounds)]
+@pytest.mark.parametrize("dtype", [np.uint32, np.int64])
+def test_inverting_places(cuda, dtype):
+    places = np.random.default_rng(0).permutation(3000).astype(dtype)
+    for backend in (cpu, cuda):
+        index = backend.empty(3000, np.int64)
+        assert backend.invert(backend.upload(places), index)
+        assert backend.download(index).tolist() == np.argsort(places).tolist()
+        assert not backend.invert(backend.upload(np.maximum(places, 1)), index)
+        assert not backend.invert(backend.upload(places[1:]), index)
 
 
 def packed(backend, slots, inputs):

@@ -11,13 +11,10 @@ import pytest
 import gpu_shuffle as gs
 from gpu_shuffle.engines.cluster.messages import PLUGIN
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
-from gpu_shuffle.sources.scan import Scan
 from tests.engines.cluster import cases, support
 from tests.support import data
 
 pytestmark = pytest.mark.slow
-
-_decodables = Scan.decodables
 
 
 @pytest.fixture
@@ -55,17 +52,17 @@ def test_closing_stops_a_load_and_the_next_loader_begins_it_again(client, tmp_pa
     assert complaints() == []
 
 
-def _stop_once(self, part, *arguments, stopped=[], **options):  # noqa: B006 - It lasts as long as the worker.
-    if not stopped:
+def _stop_once(self, stopped=[]):  # noqa: B006 - It lasts as long as the worker.
+    if not stopped and threading.current_thread().name == "gpu_shuffle-decode":
         stopped.append(True)
+        self.has_stopped = True
         raise CancelledError
-    return _decodables(self, part, *arguments, **options)
 
 
 def test_a_load_that_stopped_as_another_loader_asked_for_it_is_supplied_again(client, tmp_path, complaints):
     source = data.keys(tmp_path, 100, files=2)
     with (
-        support.patched(client, f"{Scan.__module__}.Scan.decodables", _stop_once),
+        support.patched(client, "gpu_shuffle.engines.cluster.worker.tasks._WhileWanted.check", _stop_once),
         support.counting_requests(client) as seen,
     ):
         assert cases.epochs(source, gs.Cluster(client)) == cases.epochs(source, gs.Resident())

@@ -1,5 +1,6 @@
 """Orders and vocabularies read their column on the workers."""
 
+import dask
 import dask.dataframe as dd
 import distributed
 import numpy as np
@@ -76,7 +77,18 @@ def test_workers_that_cannot_read_the_files_leave_a_vocabulary_to_the_caller(cli
     with client.as_current(), support.patched(client, f"{RowGroup.__module__}.RowGroup.read_stored", _no_such_file):
         assert gs.vocabulary(source, "word") == expected
     assert "Dask's workers could not" in caplog.text
-    caplog.clear()  # Its record holds the error, and that the tasks.
+
+
+def test_a_busy_cluster_leaves_a_vocabulary_to_the_caller(client, source, caplog):
+    expected, free = gs.vocabulary(source, "word"), distributed.Event("free", client)
+    busy = [
+        client.submit(distributed.Event("free", client).wait, workers=[one], pure=False) for one in client.nthreads()
+    ]
+    with client.as_current(), dask.config.set({"distributed.comm.timeouts.connect": "2s"}):
+        assert gs.vocabulary(source, "word") == expected
+    free.set()
+    client.gather(busy)
+    assert "no free thread" in caplog.text
 
 
 def vocabulary_with_a_client(source):

@@ -69,6 +69,14 @@ def test_python_objects_have_the_type_of_their_whole_partition(monkeypatch):
         assert data.columns(loader) == {"point.x": [1, -1, -1], "point.y": [-1, -1, 2.5], "n": [1, -1, 2.5]}
 
 
+def test_a_later_partition_with_no_arrow_type_is_refused():
+    parts = [pd.DataFrame({"x": pd.Series(values, dtype=object)}) for values in ([1.5] * 1000, [2.5, "oops", 3.5])]
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.from_map(lambda i: parts[i], range(2), meta=parts[0][:0])
+    with pytest.raises(ValueError, match="has no Arrow type"), gs.Loader(frame, 9, device="cpu") as loader:
+        list(loader)
+
+
 def test_only_the_selected_columns_are_converted_and_no_arrow_is_kept(monkeypatch):
     frame, converted, array = wide_frame(), set(), pa.array
     gc.collect()

@@ -5,6 +5,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 
@@ -21,6 +22,7 @@ from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.cluster.client import ClusterClient
 from gpu_shuffle.engines.cluster.messages import PLUGIN, LostError
 from gpu_shuffle.engines.cluster.worker.shard import Shard
+from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from tests.engines.cluster import cases, support
 from tests.support import data
 
@@ -156,6 +158,34 @@ def test_a_frame_that_comes_out_differently_after_a_loss_is_an_error(client, tmp
         loader.start()
         kill_a_holder(client)
         assert sorted(data.columns(loader)["x"]) == sorted(pd.read_parquet(tmp_path)["x"])
+
+
+def test_a_partition_that_cannot_be_computed_again_is_an_error(client):
+    parts = [client.scatter(pd.DataFrame({"x": np.arange(99)}), [one], hash=False) for one in client.nthreads()]
+    with client.as_current():
+        loader = gs.Loader(dd.from_delayed(parts, meta={"x": int}), 32, engine=gs.Cluster(client), device="cpu")
+    del parts
+    with loader:
+        dead = kill_a_holder(client)
+        support.wait_until(lambda: dead not in client.nthreads())
+        with pytest.raises(RuntimeError, match=r"could not compute it again.*to_parquet"):
+            list(loader)
+
+
+def _die_once_the_other_has_loaded(self, *_):
+    time.sleep(3)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_loss_while_loading_costs_only_that_workers_shard(client, tmp_path):
+    source, (doomed, survivor) = data.keys(tmp_path, 4000, files=6), sorted(client.nthreads())
+    cases.epochs(source, gs.Cluster(client))  # Their imports would outlast the doomed worker.
+    support.wait_until_empty(client)
+    client.run(support._count_decodes, workers=[survivor])
+    client.run(setattr, RowGroup, "read_stored", _die_once_the_other_has_loaded, workers=[doomed])
+    assert cases.epochs(source, gs.Cluster(client)) == cases.epochs(source, gs.Resident())
+    assert set(client.run(support._decodes, workers=[survivor])[survivor].values()) == {1}
+    client.run(support._stop_counting, workers=[survivor])
 
 
 def test_survivors_take_over_and_an_empty_cluster_is_an_error(tmp_path):

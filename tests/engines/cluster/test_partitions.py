@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import importlib.util
-import pickle
 from dataclasses import dataclass, replace
 
 import dask
@@ -15,7 +14,7 @@ import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.backends.choice import Device
-from gpu_shuffle.engines.cluster import collection
+from gpu_shuffle.engines.cluster.worker import collection
 from gpu_shuffle.rows import to_arrow
 from gpu_shuffle.sources.fragments import DecodeRequest
 from gpu_shuffle.sources.frames.in_memory import library_of
@@ -37,8 +36,7 @@ class AsWorkersGetIt(gs.Source):
     def open(self, cache_dir=None):
         scan = open_source(self.source)
         types, backend = {name: scan.type_of(name) for name in self.names}, Device.choose(self.device).open(1)
-        sent = pickle.dumps(collection.as_partitions(scan.fragments, types, backend))
-        return replace(scan, fragments=pickle.loads(sent))
+        return replace(scan, fragments=collection.as_partitions(scan.fragments, types, backend))
 
 
 @pytest.fixture
@@ -188,8 +186,36 @@ def test_no_column_of_a_cudf_partition_comes_to_the_host(machine, monkeypatch):
     columns = {"key": "key", "gappy": gs.Column("gappy", fill=0), "tokens": gs.Ragged("tokens")}
     with gs.Loader(frame, 10_000, columns=columns, device="cuda") as loader:
         assert sum(len(batch["key"]) for batch in loader) == 40_000
+    assert gs.vocabulary(frame, "small", max_size=9) == gs.vocabulary(table, "small", max_size=9)
+    assert "Columns are packed where they lie." in loader.explain()
     assert machine.counts["bytes_to_host"] < 5000
     assert machine.counts["bytes_to_device"] < 20_000
+
+
+@needs_rapids
+@pytest.mark.usefixtures("in_this_thread")
+def test_an_index_of_several_levels_is_read_where_it_lies(gpu, monkeypatch):
+    import cudf
+
+    def partition():
+        flat = cudf_frame(pa.table({"user": [7, 8], "day": [1, 2], "clicks": [30, 40]}))
+        index = cudf.MultiIndex._from_data({name: flat._data[name] for name in ("user", "day")})
+        return cudf.DataFrame._from_data({"clicks": flat._data["clicks"]}, index)
+
+    monkeypatch.setattr(cudf.DataFrame, "to_arrow", lambda _: pytest.fail("It was downloaded."))
+    with gs.Loader(of_partitions([partition]), 2, order=gs.Sequential(), device=gpu) as loader:
+        assert data.columns(loader) == {"clicks": [30, 40], "user": [7, 8], "day": [1, 2]}
+
+
+@needs_rapids
+@pytest.mark.usefixtures("in_this_thread")
+def test_a_state_whose_partitions_were_hashed_on_the_host_resumes_with_no_warning(gpu):
+    table = pa.table({"key": np.arange(10)})
+    with gs.Loader(of_partitions([table.to_pandas]), 4, device=gpu) as earlier:
+        begun, state = next(iter(earlier))["key"].tolist(), earlier.state_dict()
+    with gs.Loader(of_partitions([lambda: cudf_frame(table)]), 4, device=gpu) as loader:
+        loader.load_state_dict(state)
+        assert sorted(begun + data.columns(loader)["key"]) == list(range(10))
 
 
 @needs_rapids

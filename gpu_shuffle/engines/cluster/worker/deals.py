@@ -4,18 +4,19 @@ The plan is run backwards over the shard's own rows, so a worker's work does not
 read at random stay where they are, and only their numbers are sorted. Narrow rows on a disk are dealt as by `Buckets`.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gpu_shuffle.backends.blocks import take
-from gpu_shuffle.backends.choice import host_backend
-from gpu_shuffle.backends.cpu import scattering
+from gpu_shuffle.backends.cpu import indices, scattering
+from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.backends.cpu.jit import address
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.protocol import Backend
@@ -38,8 +39,8 @@ from gpu_shuffle.storage.tables import StoredTable
 
 INDEX_BYTES = 16
 """For each row of a shard: its number and its place, in two epochs."""
-_ROWS_AT_ONCE = 1 << 16  # Their indexes stay in the CPU's cache.
-_ROWS_FOR_EACH_BUCKET = 64  # At least, since each run of rows pays for a table of all the buckets.
+# A shard is sorted in runs, so that the work takes little memory. Each is then a piece of every answer.
+_MIN_RUN_ROWS, _MAX_RUNS = 1 << 19, 64
 
 
 class ShardEpoch:
@@ -68,6 +69,10 @@ class StoredRows(ABC):
     host_bytes: int
     """What it takes of the worker's RAM, with its epochs."""
 
+    @cached_property
+    def _indexer(self) -> "_ReusingBackend":
+        return _ReusingBackend()
+
     @abstractmethod
     def deal(self, epoch: ShardEpoch, stop: Stop) -> Dealt: ...
 
@@ -85,10 +90,10 @@ class RowsInMemory(StoredRows):
         self._backend, self._block, on_host = backend, block, backend.device == "cpu"
         self.summary = Summary(block.layout, block.warnings, block.nbytes, IN_RAM if on_host else ON_GPUS)
         self.host_bytes = INDEX_BYTES * len(block) + block.nbytes * on_host
-        self._take(np.zeros(1, np.uint32), False)  # Loading a kernel can wait for training, so it is done now.
+        self._take(np.zeros(1, np.int64), False)  # Loading a kernel can wait for training, so it is done now.
 
     def deal(self, epoch: ShardEpoch, stop: Stop) -> Dealt:
-        return _RowIndex.of(epoch, self._take, stop)
+        return _RowIndex.of(self._indexer, epoch, self._take, stop)
 
     def lengths(self, index: int) -> NDArray[np.int64]:
         with self._backend.background():
@@ -98,10 +103,10 @@ class RowsInMemory(StoredRows):
         vars(self).pop("_block", None)
         self._backend.trim()
 
-    def _take(self, rows: NDArray[Any], to_device: bool) -> list[Array]:
+    def _take(self, rows: Indices, to_device: bool) -> list[Array]:
         backend = self._backend
         with backend.background():
-            arrays = take(backend, self._block, backend.upload(rows).astype(np.int64)).arrays
+            arrays = take(backend, self._block, backend.upload(rows)).arrays
             return list(arrays if to_device else map(backend.download, arrays))
 
 
@@ -115,7 +120,7 @@ class RowsOnDisk(StoredRows):
 
     def deal(self, epoch: ShardEpoch, stop: Stop) -> Dealt:
         if self._is_wide:
-            return _RowIndex.of(epoch, lambda rows, _: self._store.read(partial(self._read, rows)), stop)
+            return _RowIndex.of(self._indexer, epoch, lambda rows, _: self._store.read(partial(self._read, rows)), stop)
         return self._store.read(partial(self._map, epoch, stop))
 
     def lengths(self, index: int) -> NDArray[np.int64]:
@@ -125,8 +130,8 @@ class RowsOnDisk(StoredRows):
         self._store.close()
         self._host.trim()
 
-    def _read(self, rows: NDArray[Any], table: StoredTable) -> list[Array]:
-        located = table.locate(rows.astype(np.int64))
+    def _read(self, rows: Indices, table: StoredTable) -> list[Array]:
+        located = table.locate(rows)
         located.read_ahead()
         return list(located.read(self._host).arrays)
 
@@ -138,42 +143,63 @@ class RowsOnDisk(StoredRows):
         return _DealtRows(self._host, epoch.buckets, MapOutputs(table, workspace, written, 0) if written else None)
 
 
+class _ReusingBackend(CpuBackend):
+    """Dask has its workers' malloc give back all that is freed, and fresh pages cost more than dealing their rows."""
+
+    def runs(self, first: int, length: int, stride: int, count: int) -> Indices:
+        return indices.fill_runs(self.slab(8 * length * count).view(np.int64), first, length, stride)
+
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self.slab(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+
+class _SortedRun(NamedTuple):
+    """Of consecutive rows of a shard."""
+
+    first: int
+    starts: Indices
+    """Of each rank's buckets in turn."""
+    rows: NDArray[np.uint32]
+    """From `first`, ascending in each bucket."""
+    places: NDArray[np.uint32]
+
+
 @dataclass(frozen=True)
 class _RowIndex:
-    """The rows of each rank's buckets in turn, ascending in each, and their places."""
-
+    host: _ReusingBackend
     buckets: int
-    starts: Indices
-    rows: NDArray[Any]
-    places: NDArray[np.uint32]
-    read: Callable[[NDArray[Any], bool], list[Array]]
+    runs: Sequence[_SortedRun]
+    read: Callable[[Indices, bool], list[Array]]
 
     @classmethod
-    def of(cls, epoch: ShardEpoch, read: Callable[[NDArray[Any], bool], list[Array]], stop: Stop) -> "_RowIndex":
-        """A counting sort. Running the plan twice costs less than memory for every row's key."""
-        host, keys, count = host_backend(), Keys(epoch.places, epoch.ranks), epoch.buckets * len(epoch.ranks)
-        bounds, step = keys.bounds(even_cuts(epoch.places.steps, epoch.buckets)), _ROWS_FOR_EACH_BUCKET * count
-        step = max(step, _ROWS_AT_ONCE)
-
-        def located() -> Iterator[tuple[int, Indices, NDArray[np.uint32], NDArray[np.uint32]]]:
-            for first in range(0, epoch.num_rows, step):
-                stop.check()
-                own, positions = epoch.positions_of(host, first, min(first + step, epoch.num_rows))
-                keys.replace_positions(positions)
-                yield first, own, *scattering.locate(positions, bounds)
-
-        starts = offsets_of(sum(scattering.count_items(buckets, count, None) for _, _, buckets, _ in located()))
-        rows = host.empty(int(starts[-1]), np.uint32 if epoch.num_rows <= 2**32 else np.int64)
-        places = host.empty(len(rows), np.uint32)
-        to_rows, to_places = (address(array) + array.itemsize * starts[:-1] for array in (rows, places))
-        for first, own, buckets, own_places in located():
-            scattering.scatter((own + first).astype(rows.dtype), None, buckets, to_rows)
-            scattering.scatter(own_places, None, buckets, to_places)
-        return cls(epoch.buckets, starts, rows, places, read)
+    def of(
+        cls, host: _ReusingBackend, epoch: ShardEpoch, read: Callable[[Indices, bool], list[Array]], stop: Stop
+    ) -> "_RowIndex":
+        keys, count, runs = Keys(epoch.places, epoch.ranks), epoch.buckets * len(epoch.ranks), []
+        bounds = keys.bounds(even_cuts(epoch.places.steps, epoch.buckets))
+        for rows in even_cuts(epoch.num_rows, min(_MAX_RUNS, -(-epoch.num_rows // _MIN_RUN_ROWS))):
+            stop.check()
+            own, positions = epoch.positions_of(host, rows.start, rows.stop)
+            keys.replace_positions(positions)
+            buckets, places = scattering.locate(positions, bounds, host.array)
+            starts = offsets_of(scattering.count_items(buckets, count, None))
+            narrow, by_bucket = host.array(own.shape, np.uint32), host.array((2, int(starts[-1])), np.uint32)
+            narrow[:] = own
+            for items, target in zip((narrow, places), by_bucket, strict=True):
+                scattering.scatter(items, None, buckets, address(target) + 4 * starts[:-1])
+            runs.append(_SortedRun(rows.start, starts, *by_bucket))
+        return cls(host, epoch.buckets, runs, read)
 
     def take(self, rank: int, bucket: int, *, to_device: bool) -> tuple[Array, ...]:
-        first, stop = self.starts[rank * self.buckets + bucket :][:2]
-        return (*self.read(self.rows[first:stop], to_device), self.places[first:stop]) if first < stop else ()
+        spans = [slice(*run.starts[rank * self.buckets + bucket :][:2].tolist()) for run in self.runs]
+        if not (size := sum(span.stop - span.start for span in spans)):
+            return ()
+        rows, places, done = self.host.array((size,), np.int64), self.host.array((size,), np.uint32), 0
+        for run, span in zip(self.runs, spans, strict=True):
+            some = slice(done, done := done + span.stop - span.start)
+            np.add(run.rows[span], run.first, out=rows[some], dtype=np.int64)
+            places[some] = run.places[span]
+        return *self.read(rows, to_device), places
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from gpu_shuffle.backends.protocol import Backend
@@ -10,9 +11,11 @@ from gpu_shuffle.columns.encoder import RowEncoder
 from gpu_shuffle.common import host, ranks
 from gpu_shuffle.common.folders import make_folder
 from gpu_shuffle.engines.cluster.messages import ON_GPUS, Summary
+from gpu_shuffle.engines.cluster.worker.collection import as_partitions
 from gpu_shuffle.engines.cluster.worker.deals import INDEX_BYTES, RowsInMemory, RowsOnDisk, StoredRows
 from gpu_shuffle.engines.cluster.worker.shard import Shard
 from gpu_shuffle.engines.cluster.worker.tasks import PartTask
+from gpu_shuffle.sources.frames.partitions import PartitionRows
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Limit, Load
 from gpu_shuffle.storage.raw_files import Folder
@@ -28,7 +31,16 @@ _STOP_CHECK_SECONDS = 0.05
 
 def load_shard(encoder: RowEncoder, for_gpu: bool, cache_dir: Path | None, task: PartTask) -> Summary:
     backend = task.open_backend(wants_gpu=for_gpu)
-    load = Load(task.scan, encoder, backend, cache_dir and make_folder("cache_dir", cache_dir))
+    scan = task.scan
+    if scan.identity and not isinstance(scan.fragments[0], PartitionRows):  # Else it is a frame already.
+        scan = replace(scan, fragments=as_partitions(scan.fragments, encoder.types, backend))
+    # With no identity it is built alone, and no other process is looked for.
+    load = Load(
+        replace(scan, identity=scan.identity if cache_dir else None),
+        encoder,
+        backend,
+        cache_dir and make_folder("cache_dir", cache_dir),
+    )
     with _in_turn(task):
         try:
             stored = _stored(load, task)
@@ -52,8 +64,9 @@ def _stored(load: Load, task: PartTask) -> StoredRows:
     backend, stop, cache, room = load.backend, task.stop, Cache.of(load), _host_room(task)
     folder = Folder(Path(task.plugin.worker.local_directory), "the worker's local_directory")
     limit = Limit(min(max(room, _MIN_WORKING_BYTES), _MAX_WORKING_BYTES), folder.path)
-    room, gpu_room = room - INDEX_BYTES * load.scan.num_rows, _gpu_room(backend, task)
-    if cache is None and load.packed_bytes <= gpu_room:
+    room -= INDEX_BYTES * load.scan.num_rows  # The host holds the index, wherever the rows are.
+    gpu_room = _gpu_room(backend, task) if room >= 0 else 0
+    if cache is None and load.packed_bytes < gpu_room:
         try:
             return RowsInMemory(backend, load.joined(stop))
         except MemoryError as error:
@@ -65,7 +78,7 @@ def _stored(load: Load, task: PartTask) -> StoredRows:
         closing.callback(store.close)
         store.open(stop, limit)
         table = store.table
-        if cache and table.nbytes <= gpu_room:
+        if cache and table.nbytes < gpu_room:
             return RowsInMemory(backend, store.read(lambda table: table.uploaded(backend, stop)))
         if table.nbytes <= room and (cache or all(one.file.folder is None for one in table.extents if one.size)):
             store.verify(stop)

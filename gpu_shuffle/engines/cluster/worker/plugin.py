@@ -21,7 +21,7 @@ from gpu_shuffle.engines.cluster import messages
 from gpu_shuffle.engines.cluster.messages import PLUGIN, Answer, MissingError, Request
 from gpu_shuffle.engines.cluster.worker.shard import Shard
 from gpu_shuffle.engines.cluster.worker.supplies import Supplies
-from gpu_shuffle.storage.cache import is_cached
+from gpu_shuffle.storage.cache import cached_among
 
 T = TypeVar("T")
 
@@ -81,10 +81,10 @@ class ShardPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
             case messages.Lengths(keys, number):
                 return [(await _result(shard.lengths(number)),) for shard in self._held(keys)]
             case messages.FindTasks(folder, keys):
-                cached = await asyncio.to_thread(lambda: [key for key in keys if folder and is_cached(folder, key)])
+                cached = await asyncio.to_thread(cached_among, folder, keys) if folder else []
                 return [[*self.supplies.keys, *self.shards], cached]
-            case messages.FindUnsupplied(keys):
-                return list(map(self.supplies.wants, keys))
+            case messages.FindUnsupplied(keys, offers):
+                return [int(self.supplies.need(key, offers)) for key in keys]
             case messages.Supply(key, part):
                 self.supplies.deliver(key, part)
                 return []

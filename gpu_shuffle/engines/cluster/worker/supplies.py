@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gpu_shuffle.common.threads import Stop
+from gpu_shuffle.engines.cluster.messages import Need
 
 _STOP_CHECK_SECONDS = 0.05
 _SUPPLIER_SECONDS = 5.0  # After this long the next rank is asked too, since the first may have gone.
@@ -41,15 +42,15 @@ class Supplies:
         finally:
             del self._by_key[key]
 
-    def wants(self, key: str) -> bool | None:
-        """True for one rank at a time. None if the task has not begun, or waits for another rank."""
-        supply = self._by_key.get(key)
-        if supply and supply.arrived.is_set():
-            return False
-        if supply is None or time.monotonic() < supply.promised_until:
-            return None
-        supply.promised_until = time.monotonic() + _SUPPLIER_SECONDS
-        return True
+    def need(self, key: str, offered: bool) -> Need:
+        if (supply := self._by_key.get(key)) is None:
+            return Need.NOT_RUNNING
+        if supply.arrived.is_set():
+            return Need.SUPPLIED
+        if time.monotonic() < supply.promised_until:
+            return Need.PROMISED
+        supply.promised_until = time.monotonic() + _SUPPLIER_SECONDS * offered
+        return Need.WAITING
 
     def deliver(self, key: str, data: bytes) -> None:
         if (supply := self._by_key.get(key)) and not supply.arrived.is_set():

@@ -40,11 +40,12 @@ class _WhileWanted(Stop):
 
     def __init__(self, parent: Stop, state: Any) -> None:
         super().__init__(parent)
-        self._state = state
+        self._state, self.has_stopped = state, False
 
     def check(self) -> None:
         super().check()
         if self._state.state in ("cancelled", "released", "forgotten"):
+            self.has_stopped = True
             raise CancelledError
 
 
@@ -61,5 +62,7 @@ def run(function: bytes, workers_on_host: int) -> Any:
         with plugin.supplies.awaited(key, stop) as part:
             scan, rows = pickle.loads(part.pop())
             return pickle.loads(function)(PartTask(key, scan, rows, plugin, workers_on_host, stop))
-    except CancelledError:
-        raise distributed.Reschedule from None  # Another loader may have asked for it meanwhile.
+    except CancelledError as error:
+        if stop.has_stopped:
+            raise distributed.Reschedule from None  # Another loader may have asked for it meanwhile.
+        raise LostError(f"what a task on {worker.address} needs is gone ({error})") from None

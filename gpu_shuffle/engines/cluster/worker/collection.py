@@ -106,7 +106,7 @@ class _FilePartition(PartitionRows):
 
 
 def as_partitions(fragments: Sequence[Fragment], types: Types, backend: Backend) -> list[Fragment]:
-    """The same rows, for the workers of a loader on that back end."""
+    """The same rows, for a worker that packs on that back end."""
     if not (stored := {name: type for name, type in types.items() if name != ROW}):
         return list(fragments)
     runs = list(_runs(fragments, stored, on_gpu=backend.device != "cpu"))
