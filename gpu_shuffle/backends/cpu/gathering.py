@@ -178,5 +178,10 @@ def _take_rows(table: int, words: int, rows_at: int, count: int, to: int) -> Non
     rows, size = i64(rows_at), 8 * words
     ahead = _rows_ahead(size)
     for i in range(count if size else 0):
-        jit.prefetch_span(table + size * rows[min(i + ahead, count - 1)], min(size, _STAGED_BYTES))
+        coming = table + size * rows[min(i + ahead, count - 1)]
+        if size <= LINE:
+            prefetch(coming)
+            prefetch(coming + size - 1)
+        else:
+            jit.prefetch_span(coming, min(size, _STAGED_BYTES))
         jit.copy_row(to + i * size, table + size * rows[i], size)

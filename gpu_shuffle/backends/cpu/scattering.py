@@ -51,6 +51,48 @@ def scatter(items: NDArray[Any], offsets: Indices | None, buckets: NDArray[np.ui
         _scatter(*source, address(buckets), len(buckets), address(cursors), len(cursors))
 
 
+def sort_by_bucket(
+    rows: Indices,
+    keys: Indices,
+    buckets: NDArray[np.uint32],
+    starts: Indices,
+    origins: Indices,
+    out: NDArray[np.uint32],
+) -> None:
+    """Fill `out` with the rows' numbers, and then their keys less their buckets' `origins`, from those `starts` on."""
+    cursors, items = starts[:-1].copy(), (address(rows), address(keys), address(buckets), len(rows))
+    _sort_by_bucket(*items, address(cursors), address(origins), len(cursors), address(out), out.shape[1])
+
+
+@kernel
+def _sort_by_bucket(
+    rows_at: int,
+    keys_at: int,
+    buckets_at: int,
+    size: int,
+    cursors_at: int,
+    origins_at: int,
+    count: int,
+    to: int,
+    n: int,
+) -> None:
+    rows, keys, buckets, cursors, origins = (
+        i64(rows_at),
+        i64(keys_at),
+        u32(buckets_at),
+        i64(cursors_at),
+        i64(origins_at),
+    )
+    out_rows, out_places = u32(to), u32(to + 4 * n)
+    for i in range(size):
+        bucket = int64(buckets[i])
+        if bucket < count:
+            at = cursors[bucket]
+            cursors[bucket] = at + 1
+            out_rows[at] = rows[i]
+            out_places[at] = keys[i] - origins[bucket]
+
+
 @kernel
 def _to_keys(
     at: int,
@@ -64,13 +106,14 @@ def _to_keys(
     late: int,
 ) -> None:
     keys, firsts, tail, later = i64(at), i64(firsts_at), i64(tail_at), i64(later_at)
+    even_end, end = tail[0], tail[late]
     for i in range(count):
         position, first, offset = keys[i], UNWANTED, 0
-        if position < origin or position >= tail[late]:
+        if position < origin or position >= end:
             pass
         elif ranks == 1:
             first, offset = firsts[0], position - origin
-        elif position < tail[0]:
+        elif position < even_end:
             batch = uint64(position - origin) // uint64(batch_size)
             step = int64(batch // uint64(ranks))
             first, offset = firsts[int64(batch) - step * ranks], position - origin + (step - int64(batch)) * batch_size

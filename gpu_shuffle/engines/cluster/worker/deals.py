@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpu_shuffle.backends.blocks import take
 from gpu_shuffle.backends.cpu import indices, scattering
 from gpu_shuffle.backends.cpu.backend import CpuBackend
-from gpu_shuffle.backends.cpu.jit import address
+from gpu_shuffle.backends.cpu.memory import Slabs
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.threads import Stop
@@ -40,7 +40,8 @@ from gpu_shuffle.storage.tables import StoredTable
 INDEX_BYTES = 16
 """For each row of a shard: its number and its place, in two epochs."""
 # A shard is sorted in runs, so that the work takes little memory. Each is then a piece of every answer.
-_MIN_RUN_ROWS, _MAX_RUNS = 1 << 19, 64
+_MIN_RUN_ROWS, _MAX_RUNS = 1 << 18, 64
+_SLICE_ROWS, _MAX_SLICES = 1 << 14, 256
 
 
 class ShardEpoch:
@@ -146,6 +147,10 @@ class RowsOnDisk(StoredRows):
 class _ReusingBackend(CpuBackend):
     """Dask has its workers' malloc give back all that is freed, and fresh pages cost more than dealing their rows."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._slabs = Slabs(spare=_MAX_RUNS)  # An epoch's index lies where the one before last did.
+
     def runs(self, first: int, length: int, stride: int, count: int) -> Indices:
         return indices.fill_runs(self.slab(8 * length * count).view(np.int64), first, length, stride)
 
@@ -160,7 +165,7 @@ class _SortedRun(NamedTuple):
     starts: Indices
     """Of each rank's buckets in turn."""
     rows: NDArray[np.uint32]
-    """From `first`, ascending in each bucket."""
+    """From `first`."""
     places: NDArray[np.uint32]
 
 
@@ -175,19 +180,21 @@ class _RowIndex:
     def of(
         cls, host: _ReusingBackend, epoch: ShardEpoch, read: Callable[[Indices, bool], list[Array]], stop: Stop
     ) -> "_RowIndex":
-        keys, count, runs = Keys(epoch.places, epoch.ranks), epoch.buckets * len(epoch.ranks), []
+        keys, runs = Keys(epoch.places, epoch.ranks), []
         bounds = keys.bounds(even_cuts(epoch.places.steps, epoch.buckets))
+        # Each bucket is sorted in slices. A rank then gathers from one at a time, which fits in its CPU's cache.
+        slices = max(1, min(_MAX_SLICES, keys.count // _SLICE_ROWS) // (len(bounds) - 1))
+        origins = np.repeat(bounds[:-1], slices)
+        bounds = np.append(origins + (np.diff(bounds)[:, None] * np.arange(slices) // slices).ravel(), bounds[-1])
         for rows in even_cuts(epoch.num_rows, min(_MAX_RUNS, -(-epoch.num_rows // _MIN_RUN_ROWS))):
             stop.check()
             own, positions = epoch.positions_of(host, rows.start, rows.stop)
             keys.replace_positions(positions)
-            buckets, places = scattering.locate(positions, bounds, host.array)
-            starts = offsets_of(scattering.count_items(buckets, count, None))
-            narrow, by_bucket = host.array(own.shape, np.uint32), host.array((2, int(starts[-1])), np.uint32)
-            narrow[:] = own
-            for items, target in zip((narrow, places), by_bucket, strict=True):
-                scattering.scatter(items, None, buckets, address(target) + 4 * starts[:-1])
-            runs.append(_SortedRun(rows.start, starts, *by_bucket))
+            buckets, _ = scattering.locate(positions, bounds, host.array)
+            starts = offsets_of(scattering.count_items(buckets, len(origins), None))
+            by_bucket = host.array((2, int(starts[-1])), np.uint32)
+            scattering.sort_by_bucket(own, positions, buckets, starts, origins, by_bucket)
+            runs.append(_SortedRun(rows.start, starts[::slices], *by_bucket))
         return cls(host, epoch.buckets, runs, read)
 
     def take(self, rank: int, bucket: int, *, to_device: bool) -> tuple[Array, ...]:
