@@ -27,8 +27,17 @@ from distributed.comm.tcp import TCP
 import gpu_shuffle as gs
 from benchmarks.buckets import PACKED_ROW, disk_alone
 from benchmarks.common import BUILD, machine, workload
+from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.common import host
-from gpu_shuffle.engines.cluster.messages import PLUGIN
+from gpu_shuffle.common.threads import NEVER
+from gpu_shuffle.engines.cluster.messages import PLUGIN, EpochTerms
+from gpu_shuffle.engines.cluster.parts import SourceRows
+from gpu_shuffle.engines.cluster.worker.deals import RowsInMemory, ShardEpoch
+from gpu_shuffle.orders.plan import PermutedPlan
+from gpu_shuffle.orders.schedule import Batching
+from gpu_shuffle.rows import Block, Slot
+from gpu_shuffle.rows.layout import layout_of
 
 BATCH_SIZE = 25_000
 EPOCHS = 10
@@ -173,7 +182,28 @@ def from_disk(rows: int, workers: int) -> None:
         ballast = np.ones(max(0, host.memory().free - quarter - (1 << 30)), np.uint8)
         on_disk = ns_for_each_row(client, folder, "Limits that add up to a quarter of the packed rows")
         del ballast
+        time.sleep(30)  # For the workers to free their files. A nanny waits only 4 s for one to exit.
     print(f"  {on_disk / in_memory:.1f} times as long. {disk_alone(rows)}")
+
+
+def deal_at_scale(shard_rows: int = 100_000_000, rows: int = 600_000_000_000, ranks: int = 256) -> None:
+    """One shard's index for an epoch of the largest case in docs/scaling.md, and the rows for each request."""
+    plan, backend = PermutedPlan(Permutation.keyed(rows, 0, 0)), host_backend()
+    terms = EpochTerms(plan, plan.schedule(Batching(BATCH_SIZE, ranks, False)), 90)
+    words = backend.empty((shard_rows, PACKED_ROW // 8), np.uint64)
+    words.fill(1)
+    shard = RowsInMemory(backend, Block(layout_of((Slot("int64"),), (None,)), words))
+    began = time.perf_counter()
+    dealt = shard.deal(ShardEpoch(terms, SourceRows([range(shard_rows)])), NEVER)
+    dealing = time.perf_counter() - began
+    taken = sum(len(dealt.take(rank, bucket, to_device=False)[0]) for bucket in range(90) for rank in range(ranks))
+    if taken != shard_rows:
+        raise AssertionError("The buckets do not add up to the shard.")
+    taking = time.perf_counter() - began - dealing
+    print(
+        f"  A shard of {shard_rows:,} of {rows:,} rows, for {ranks} ranks of 90 buckets, on one core: "
+        f"{1e9 * dealing / shard_rows:.0f} ns a row to deal, {1e9 * taking / shard_rows:.0f} to gather"
+    )
 
 
 @contextmanager
@@ -230,6 +260,7 @@ def main() -> None:
         for workers in (16, 32):
             for rows in (18_000_000, 72_000_000):
                 messages(rows, workers)
+        deal_at_scale()
     if options.only in (None, "disk"):
         from_disk(options.disk_rows, options.workers)
 

@@ -5,7 +5,10 @@ read at random stay where they are, and only their numbers are sorted. Narrow ro
 """
 
 import math
+import os
+import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -31,6 +34,7 @@ from gpu_shuffle.engines.reducers import even_cuts
 from gpu_shuffle.orders.plan import SequentialPlan
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Array, Block, offsets_of
+from gpu_shuffle.storage.direct_files import DirectFile
 from gpu_shuffle.storage.map_outputs import MapOutputs
 from gpu_shuffle.storage.raw_files import Folder
 from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
@@ -118,6 +122,7 @@ class RowsOnDisk(StoredRows):
         self._budget, self._is_wide = Budget(memory_bytes, 0, on_gpu=False), is_wide(table.row_bytes, len(table.lists))
         self.summary = Summary(table.layout, table.warnings, table.nbytes, ON_DISKS)
         self.host_bytes = store.held + INDEX_BYTES * table.num_rows * self._is_wide
+        self._spare = deque[Workspace](maxlen=1)
 
     def deal(self, epoch: ShardEpoch, stop: Stop) -> Dealt:
         if self._is_wide:
@@ -128,6 +133,7 @@ class RowsOnDisk(StoredRows):
         return self._store.read(lambda table: table.lengths(index))
 
     def close(self) -> None:
+        self._spare.clear()
         self._store.close()
         self._host.trim()
 
@@ -137,11 +143,24 @@ class RowsOnDisk(StoredRows):
         return list(located.read(self._host).arrays)
 
     def _map(self, epoch: ShardEpoch, stop: Stop, table: StoredTable) -> Dealt:
+        for extent in table.extents:  # Here, since a cache that was mended has new files.
+            extent.file = DirectFile.of(extent.file, os.O_RDONLY)
         deal = Deal(epoch.ranks, epoch.buckets, epoch.buckets, table.num_rows)
-        with Workspace.private(Room(0, self._folder), Terms()).closed_on_failure() as workspace:
+        with self._workspace().closed_on_failure() as workspace:
             mapper = Mapper(self._host, table, self._budget, epoch.places, deal, workspace, epoch.positions_of)
             written = mapper.map(0, stop)
-        return _DealtRows(self._host, epoch.buckets, MapOutputs(table, workspace, written, 0) if written else None)
+        dealt = _DealtRows(self._host, epoch.buckets, MapOutputs(table, workspace, written, 0) if written else None)
+        weakref.finalize(dealt, self._spare.append, workspace).atexit = False
+        return dealt
+
+    def _workspace(self) -> Workspace:
+        """That of an epoch which is over, if any. Freeing gigabytes of a file takes seconds."""
+        try:
+            (workspace := self._spare.pop()).rewind(Terms())
+        except IndexError:
+            workspace = Workspace.private(Room(0, self._folder), Terms())
+            workspace.files = [DirectFile.of(file, os.O_RDWR) for file in workspace.files]
+        return workspace
 
 
 class _ReusingBackend(CpuBackend):
