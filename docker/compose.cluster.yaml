@@ -32,8 +32,7 @@ services:
   workers:
     <<: *node
     depends_on: [scheduler]
-    # Dask cannot see the model's memory, so it is told to spill at half of each GPU's.
-    command: dask cuda worker ucx://scheduler:8786 --device-memory-limit 0.5
+    command: dask cuda worker ucx://scheduler:8786
 
   train:
     <<: *node

@@ -79,8 +79,7 @@ def start_cluster(workers: int | None, on_gpus: bool) -> LocalCluster:
         return LocalCluster(n_workers=workers or 2, threads_per_worker=1, **local)
     from dask_cuda import LocalCUDACluster  # noqa: PLC0415 - Only the GPU extras bring it.
 
-    # Dask cannot see the model's memory, so it is told to spill at half of each GPU's.
-    return LocalCUDACluster(n_workers=workers, protocol="ucx", device_memory_limit=0.5, **local)
+    return LocalCUDACluster(n_workers=workers, protocol="ucx", **local)
 
 
 def main() -> None:

@@ -49,6 +49,11 @@ class Budget:
             host_bytes = host.memory(ranks.local_size()).free // 3
         return cls(limit, host_bytes, on_gpu)
 
+    @classmethod
+    def for_mapper(cls, nbytes: int) -> "Budget":
+        """One of which the mapper gets `nbytes`, where nothing else takes a share."""
+        return cls(_MAPPER_SHARE * nbytes, 0, on_gpu=False)
+
     def bucket_bytes(self, epoch_bytes: float) -> int:
         easy = self.limit if self.on_gpu else max(_EASY_BUCKET_BYTES, epoch_bytes / _EASY_BUCKETS)
         return int(min(self._beside_batches // _USUAL_BUCKET_SHARE, easy))

@@ -84,7 +84,7 @@ def test_the_clusters_that_we_start_get_arguments_that_exist(monkeypatch):
     }
     monkeypatch.setattr(dask_cuda, "LocalCUDACluster", dict)
     given = runpy.run_path(str(ROOT / "examples" / "ddp_cluster.py"))["start_cluster"](2, True)
-    assert {"protocol", "device_memory_limit"} <= {*given, *support.LOOPBACK} <= known
+    assert {"protocol"} <= {*given, *support.LOOPBACK, "device_memory_limit"} <= known
 
 
 def test_the_compose_files_commands_parse():

@@ -116,10 +116,10 @@ class RowsInMemory(StoredRows):
 
 
 class RowsOnDisk(StoredRows):
-    def __init__(self, host: Backend, store: Store, memory_bytes: int, folder: Folder) -> None:
+    def __init__(self, host: Backend, store: Store, memory_bytes: Callable[[], int], folder: Folder) -> None:
         """A deal works within `memory_bytes`, and writes to `folder`."""
         self._host, self._store, self._folder, table = host, store, folder, store.table
-        self._budget, self._is_wide = Budget(memory_bytes, 0, on_gpu=False), is_wide(table.row_bytes, len(table.lists))
+        self._memory_bytes, self._is_wide = memory_bytes, is_wide(table.row_bytes, len(table.lists))
         self.summary = Summary(table.layout, table.warnings, table.nbytes, ON_DISKS)
         self.host_bytes = store.held + INDEX_BYTES * table.num_rows * self._is_wide
         self._spare = deque[Workspace](maxlen=1)
@@ -147,7 +147,8 @@ class RowsOnDisk(StoredRows):
             extent.file = DirectFile.of(extent.file, os.O_RDONLY)
         deal = Deal(epoch.ranks, epoch.buckets, epoch.buckets, table.num_rows)
         with self._workspace().closed_on_failure() as workspace:
-            mapper = Mapper(self._host, table, self._budget, epoch.places, deal, workspace, epoch.positions_of)
+            budget = Budget.for_mapper(self._memory_bytes())
+            mapper = Mapper(self._host, table, budget, epoch.places, deal, workspace, epoch.positions_of)
             written = mapper.map(0, stop)
         dealt = _DealtRows(self._host, epoch.buckets, MapOutputs(table, workspace, written, 0) if written else None)
         weakref.finalize(dealt, self._spare.append, workspace).atexit = False

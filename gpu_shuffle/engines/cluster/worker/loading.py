@@ -1,16 +1,17 @@
 """Packing a part into a shard: on the GPU if it has room, else in host memory, else on the worker's disk."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.encoder import RowEncoder
 from gpu_shuffle.common import host, ranks
 from gpu_shuffle.common.folders import make_folder
-from gpu_shuffle.engines.cluster.messages import ON_GPUS, Summary
+from gpu_shuffle.engines.cluster.messages import ON_DISKS, ON_GPUS, Summary
 from gpu_shuffle.engines.cluster.worker.collection import as_partitions
 from gpu_shuffle.engines.cluster.worker.deals import INDEX_BYTES, RowsInMemory, RowsOnDisk, StoredRows
 from gpu_shuffle.engines.cluster.worker.shard import Shard
@@ -84,7 +85,12 @@ def _stored(load: Load, task: PartTask) -> StoredRows:
             store.verify(stop)
             return RowsInMemory(load.host, store.table.mapped)
         closing.pop_all()
-        return RowsOnDisk(load.host, store, limit.nbytes, folder)
+        return RowsOnDisk(load.host, store, partial(_share_of, limit.nbytes, task.plugin.shards), folder)
+
+
+def _share_of(nbytes: int, shards: Mapping[str, Shard]) -> int:
+    """Those on the disk all deal at the same time."""
+    return nbytes // max(1, sum(shard.stored.summary.kept == ON_DISKS for shard in list(shards.values())))
 
 
 def _host_room(task: PartTask) -> int:
