@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _SPILLING_SHARE = 0.7  # Of its memory_limit, from where a worker spills. At 0.8 it pauses.
 _MIN_WORKING_BYTES, _MAX_WORKING_BYTES = 64 << 20, 16 << 30
+_MARGIN = 4
 _STOP_CHECK_SECONDS = 0.05
 
 
@@ -67,11 +68,12 @@ def _stored(load: Load, task: PartTask) -> StoredRows:
     limit = Limit(min(max(room, _MIN_WORKING_BYTES), _MAX_WORKING_BYTES), folder.path)
     room -= INDEX_BYTES * load.scan.num_rows  # The host holds the index, wherever the rows are.
     gpu_room = _gpu_room(backend, task) if room >= 0 else 0
-    if cache is None and load.packed_bytes < gpu_room:
+    # A store can spill if the estimate is wrong, but takes longer to fill.
+    if cache is None and load.packed_bytes < (room // _MARGIN if backend.device == "cpu" else gpu_room):
         try:
             return RowsInMemory(backend, load.joined(stop))
         except MemoryError as error:
-            log.warning("Keeping a shard on the host, since it turned out too large for the GPU: %s", error)
+            log.warning("Loading a shard again, since it turned out too large for %s: %s", backend.device, str(error))
         backend.trim()
     # Some of a table in memory would not spare reading the rest, and would leave less to deal with.
     store = cache or UnnamedStore(load, Room(room if load.packed_bytes <= room else 0, folder))
