@@ -126,14 +126,14 @@ class Load:
                     yield blocks.pop()
         log.info("Decoded %d rows of %s in %.2f s.", rows, self.scan.description, time.perf_counter() - began)
 
-    def joined(self, stop: Stop) -> Block:
+    def joined(self, stop: Stop, limit: Limit = NO_LIMIT) -> Block:
         """Every row, in one block on the device."""
         backend, encoder, room, blocks, rows = self.backend, self.encoder, None, [], 0
         if encoder.guess_is_complete:
             with backend.background():
                 room = backend.empty((self.scan.num_rows, encoder.guess.words), np.uint64)
         with self.progress() as advance:
-            for block in self.blocks(stop, room=room):
+            for block in self.blocks(stop, limit, room):
                 blocks.append(block)
                 advance(rows := rows + len(block))
                 del block

@@ -83,6 +83,7 @@ class UnnamedStore(Store):
         ).closed_on_failure() as self._workspace:
             self._workspace.count_spills(self._on_spill)
             self._table = TableBuilder(load, self._workspace, stop, limit).build()
+        del self._load  # Its fragments can hold rows.
 
     def close(self) -> None:
         super().close()

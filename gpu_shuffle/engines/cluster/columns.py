@@ -12,6 +12,7 @@ import distributed
 import pyarrow as pa
 
 from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.digests import digest_bytes
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.engines.cluster.client import ClusterClient, patience, pickled
@@ -93,9 +94,13 @@ def _read(column: str, type: pa.DataType, task: PartTask) -> list[list[pa.Array]
     found = []
     for fragment in task.scan.fragments:
         task.stop.check()
-        # Copied, since pickling a slice would send the whole buffers that it points into.
-        found.append([pa.concat_arrays([piece[column]]) for piece in fragment.read({column: type})])
+        found.append([_compact(piece[column]) for piece in fragment.read({column: type})])
     return found
+
+
+def _compact(array: pa.Array) -> pa.Array:
+    """Always a copy, since pickling a slice would send the whole buffers that it points into."""
+    return array.dictionary_encode() if arrow_types.is_text(array.type) else pa.concat_arrays([array])
 
 
 def _with_gpu(function: Callable[[Scan, Backend | None], T], task: PartTask) -> T:

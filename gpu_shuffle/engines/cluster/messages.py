@@ -93,7 +93,7 @@ class Renew(NamedTuple):
 
 
 class Deal(NamedTuple):
-    """Begins to deal an epoch. Gives, for each shard, whether it needs the terms first."""
+    """Announces an epoch. Gives, for each shard, whether it needs the terms first."""
 
     shards: Sequence[str]
     lease: Lease

@@ -164,7 +164,6 @@ class Spread:
         if len(placed) < len(self._parts):
             self._place_missing(live)
         parts = [placed[number] for number in sorted(placed)]
-        # Those that a failed wait releases are placed again, or found where other ranks hold them.
         results = cluster.gather([one.remote for one in parts], by_worker(parts), self._stop, self._supplier(parts))
         return [one._replace(result=result) for one, result in zip(parts, results, strict=True)]
 

@@ -129,6 +129,15 @@ def test_a_row_group_too_large_for_a_frame_is_decoded_in_pieces(device, tmp_path
     assert (found, libraries) == (cases.epochs(source, gs.Resident(), **options), [])
 
 
+def test_the_same_files_read_in_two_ways_are_two_collections(tmp_path):
+    (tmp_path / "a.csv").write_text("1,2\n")
+    backend, types, frames = Device.choose("cpu").open(1), {"a": pa.int64()}, []
+    for names in (["a", "b"], ["b", "a"]):
+        runs = list(collection._runs(open_source(gs.Csv(tmp_path, names=names)).fragments, types, on_gpu=False))
+        frames.append(collection.collection_of(runs, types, backend))
+    assert frames[0].expr is not frames[1].expr
+
+
 @needs_rapids
 def test_more_items_than_cudf_holds_go_in_a_pandas_frame(gpu, tmp_path, monkeypatch, libraries):
     monkeypatch.setattr("gpu_shuffle.backends.cuda.frames.MAX_OFFSET", 20)

@@ -83,6 +83,25 @@ def test_workers_keep_only_the_epochs_that_some_loader_has_in_flight(client, tmp
 
 
 @pytest.mark.parametrize("order", [gs.Shuffle(), gs.Stratified("small")])
+def test_ranks_in_step_keep_two_epochs_dealt_and_not_three(client, tmp_path, order):
+    source, options = data.write(tmp_path, data.mixed_table(4000), files=2), {"order": order, "columns": ["key"]}
+    with support.counting_requests(client) as requests, ExitStack() as stack:
+        ranks = [
+            stack.enter_context(loader_of(source, client, 32, 20, rank=r, world_size=2, **options)) for r in (0, 1)
+        ]
+        for rank in ranks:
+            data.batches(rank)
+        before, first = requests()["Deal"], iter(ranks[0])
+        next(first)
+        support.wait_until(lambda: requests()["Deal"] >= before + 2)
+        assert (epochs_dealt(client), requests()["dealt"]) == ([2, 2], 2 * 2)
+        second = iter(ranks[1])
+        next(second)
+        support.wait_until(lambda: requests()["dealt"] == 3 * 2)
+        assert epochs_dealt(client) == [2, 2]
+
+
+@pytest.mark.parametrize("order", [gs.Shuffle(), gs.Stratified("small")])
 def test_a_silent_loaders_epochs_are_dropped_and_dealt_again_if_it_goes_on(client, tmp_path, monkeypatch, order):
     source, options = data.write(tmp_path, data.mixed_table(2000), files=2), {"order": order, "columns": ["key"]}
     monkeypatch.setattr(Fetcher, "close", lambda _: None)  # As if its process were killed.

@@ -65,6 +65,21 @@ def test_a_shard_on_disk_is_not_read_again_for_each_bucket(client, tmp_path, wid
         assert 0.9 < (bytes_read(client) - before) / loader.stats()["bytes_held"] / passes < 1.25
 
 
+def _never_whole(*_):
+    raise AssertionError("A row group was decoded whole.")
+
+
+def test_a_row_group_that_packs_small_is_not_decoded_whole_in_little_memory(client, tmp_path):
+    words = pa.DictionaryArray.from_arrays(np.arange(100_000) % 2, ["a" * 300, "b" * 300])
+    source, columns = data.write(tmp_path, {"word": words}), {"code": gs.Category("word", vocabulary=["b" * 300])}
+    with (
+        support.with_room(client, on_host=100_000_000),
+        support.patched(client, "gpu_shuffle.engines.cluster.worker.collection._read_partition", _never_whole),
+        loader_of(source, client, 100_000, columns=columns) as loader,
+    ):
+        assert sum(data.columns(loader)["code"]) == 50_000
+
+
 def _disk_is_full(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
 

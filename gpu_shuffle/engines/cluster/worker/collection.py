@@ -6,9 +6,10 @@ and rows that are cached are never decoded.
 
 import importlib
 import importlib.util
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -31,8 +32,8 @@ from gpu_shuffle.sources.frames.partitions import PartitionRows
 from gpu_shuffle.sources.scan import Scan
 
 # Decoded bytes. A GPU decodes fastest many row groups at a time.
-_CPU_PARTITION_BYTES, _GPU_PARTITION_BYTES = 8 << 20, 256 << 20
-_MAX_PARTITION_BYTES = 512 << 20
+_CPU_PARTITION_BYTES, _GPU_PARTITION_BYTES = 8 << 20, 128 << 20
+_MAX_PARTITION_BYTES = 256 << 20
 
 _request = ContextVar[DecodeRequest]("request")
 """Of whoever computes a partition: its device, and its limits."""
@@ -45,9 +46,11 @@ class _Run:
     fragments: Sequence[Fragment]
     types: Types
     """Beside the frame, which would lose some."""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Unique, since Dask takes collections with equal tokens for one, and a file's name does not say how it is read."""
 
     def __dask_tokenize__(self) -> object:
-        return self.fragments[0].where, self.fragments[0].first_row, len(self.fragments), str(self.types)
+        return self.token
 
     def scan(self) -> Scan:
         return Scan("", (), (), self.fragments, None)

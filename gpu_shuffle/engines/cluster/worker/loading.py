@@ -1,7 +1,7 @@
 """Packing a part into a shard: on the GPU if it has room, else in host memory, else on the worker's disk."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from gpu_shuffle.common.folders import make_folder
 from gpu_shuffle.engines.cluster.messages import ON_DISKS, ON_GPUS, Summary
 from gpu_shuffle.engines.cluster.worker.collection import as_partitions
 from gpu_shuffle.engines.cluster.worker.deals import INDEX_BYTES, RowsInMemory, RowsOnDisk, StoredRows
+from gpu_shuffle.engines.cluster.worker.plugin import ShardPlugin
 from gpu_shuffle.engines.cluster.worker.shard import Shard
 from gpu_shuffle.engines.cluster.worker.tasks import PartTask
 from gpu_shuffle.sources.frames.partitions import PartitionRows
@@ -63,15 +64,15 @@ def _in_turn(task: PartTask) -> Iterator[None]:
 
 
 def _stored(load: Load, task: PartTask) -> StoredRows:
-    backend, stop, cache, room = load.backend, task.stop, Cache.of(load), _host_room(task)
+    backend, stop, cache, room = load.backend, task.stop, Cache.of(load), _host_room(task.plugin, task.workers_on_host)
     folder = Folder(Path(task.plugin.worker.local_directory), "the worker's local_directory")
-    limit = Limit(min(max(room, _MIN_WORKING_BYTES), _MAX_WORKING_BYTES), folder.path)
+    limit = Limit(_working_bytes(room), folder.path)
     room -= INDEX_BYTES * load.scan.num_rows  # The host holds the index, wherever the rows are.
     gpu_room = _gpu_room(backend, task) if room >= 0 else 0
     # A store can spill if the estimate is wrong, but takes longer to fill.
     if cache is None and load.packed_bytes < (room // _MARGIN if backend.device == "cpu" else gpu_room):
         try:
-            return RowsInMemory(backend, load.joined(stop))
+            return RowsInMemory(backend, load.joined(stop, limit))
         except MemoryError as error:
             log.warning("Loading a shard again, since it turned out too large for %s: %s", backend.device, str(error))
         backend.trim()
@@ -87,18 +88,23 @@ def _stored(load: Load, task: PartTask) -> StoredRows:
             store.verify(stop)
             return RowsInMemory(load.host, store.table.mapped)
         closing.pop_all()
-        return RowsOnDisk(load.host, store, partial(_share_of, limit.nbytes, task.plugin.shards), folder)
+        return RowsOnDisk(load.host, store, partial(_dealing_bytes, task.plugin, task.workers_on_host), folder)
 
 
-def _share_of(nbytes: int, shards: Mapping[str, Shard]) -> int:
-    """Those on the disk all deal at the same time."""
-    return nbytes // max(1, sum(shard.stored.summary.kept == ON_DISKS for shard in list(shards.values())))
+def _working_bytes(room: int) -> int:
+    return min(max(room, _MIN_WORKING_BYTES), _MAX_WORKING_BYTES)
 
 
-def _host_room(task: PartTask) -> int:
+def _dealing_bytes(plugin: ShardPlugin, workers_on_host: int) -> int:
+    """For one shard on the disk. They all deal at the same time."""
+    on_disk = sum(shard.stored.summary.kept == ON_DISKS for shard in list(plugin.shards.values()))
+    return _working_bytes(_host_room(plugin, workers_on_host)) // max(1, on_disk)
+
+
+def _host_room(plugin: ShardPlugin, workers_on_host: int) -> int:
     """Shards get half of the worker's memory, and never so much that Dask would spill or pause."""
-    worker, (free, total) = task.plugin.worker, host.memory(task.workers_on_host)
-    held = sum(shard.stored.host_bytes for shard in list(task.plugin.shards.values()))
+    worker, (free, total) = plugin.worker, host.memory(workers_on_host)
+    held = sum(shard.stored.host_bytes for shard in list(plugin.shards.values()))
     if not (limit := worker.memory_manager.memory_limit):
         return min(total // 2 - held, free)
     return int(min(limit // 2 - held, _SPILLING_SHARE * limit - worker.monitor.get_process_memory(), free))

@@ -73,7 +73,7 @@ class ShardPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
                 to_device = to_device and (local or ranks.process_group() is None)
                 return [await _take(shard, deal, rank, bucket, to_device) for shard in self._held(deal.shards)]
             case messages.Deal():
-                return [shard.deal(request) is None for shard in self._held(request.shards)]
+                return [not shard.announce(request) for shard in self._held(request.shards)]
             case messages.Renew(keys, lease):
                 for shard in self._held(keys):
                     shard.renew(lease)
@@ -99,7 +99,7 @@ class ShardPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
 async def _take(
     shard: Shard, request: messages.Deal, rank: int, bucket: int, to_device: bool
 ) -> tuple[Any, ...] | None:
-    if (dealing := shard.deal(request)) is None:
+    if (dealing := shard.deal_now(request)) is None:
         return None
     return await _result(shard.take(await _result(dealing), rank, bucket, to_device))
 

@@ -30,10 +30,12 @@ class Shard:
 
     def __init__(self, stored: StoredRows, rows: SourceRows) -> None:
         self.stored, self._rows = stored, rows
-        self._stop, self._lock = Stop(), threading.Lock()
+        self._stop, self._lock = Stop(), threading.RLock()
         self._dealer, self._servers = Pool("deal", 1, self._stop), Pool("serve", _SERVING_THREADS, self._stop)
         self._leases: dict[str, tuple[Lease, float]] = {}
         self._epochs: dict[str, _Dealing] = {}
+        self._waiting: dict[str, messages.EpochTerms] = {}
+        """Epochs that are announced, and not yet begun."""
 
     @property
     def num_epochs(self) -> int:
@@ -47,21 +49,31 @@ class Shard:
             if known and known[0].epochs == latest.epochs:
                 return
             self._leases = {name: one for name, one in self._leases.items() if now - one[1] < _LEASE_SECONDS}
-            for name in self._epochs.keys() - {name for one, _ in self._leases.values() for name in one.epochs}:
+            wanted = {name for one, _ in self._leases.values() for name in one.epochs}
+            self._waiting = {name: terms for name, terms in self._waiting.items() if name in wanted}
+            for name in self._epochs.keys() - wanted:
                 self._epochs[name].stop.set()
                 self._dealer.submit(list.clear, [self._epochs.pop(name)])  # Closing a large file takes a while.
+            self._begin_ready()
 
-    def deal(self, request: messages.Deal) -> Future[Dealt] | None:
-        """Once for all ranks. None if it needs terms that the request lacks."""
-        self.renew(request.lease)
+    def announce(self, request: messages.Deal) -> bool:
+        """Have the epoch dealt, once for all ranks. False if it needs terms that the request lacks."""
         with self._lock:
+            self.renew(request.lease)
             if request.epoch not in self._leases[request.lease.loader][0].epochs:
                 raise CancelledError
-            if request.epoch not in self._epochs and request.terms:
-                stop = Stop(self._stop)
-                dealt = self._dealer.submit(self._deal, request.terms, stop)
-                self._epochs[request.epoch] = _Dealing(dealt, stop)
-            return self._epochs[request.epoch].dealt if request.epoch in self._epochs else None
+            if request.terms and request.epoch not in self._epochs and request.epoch not in self._waiting:
+                self._waiting[request.epoch] = request.terms
+                self._begin_ready()
+            return request.epoch in self._epochs or request.epoch in self._waiting
+
+    def deal_now(self, request: messages.Deal) -> Future[Dealt] | None:
+        with self._lock:
+            if not self.announce(request):
+                return None
+            if request.epoch in self._waiting:
+                self._begin(request.epoch)
+            return self._epochs[request.epoch].dealt
 
     def take(self, dealt: Dealt, rank: int, bucket: int, to_device: bool) -> Future[tuple[Array, ...]]:
         return self._servers.submit(partial(dealt.take, rank, bucket, to_device=to_device))
@@ -75,6 +87,18 @@ class Shard:
         self._servers.close()
         self._epochs = {}
         self.stored.close()
+
+    def _begin_ready(self) -> None:
+        """An epoch waits for the job's other ranks to announce it, and so takes the room of the one they leave."""
+        leases = [set(lease.epochs) for lease, _ in self._leases.values()] if self._waiting else []
+        for name in list(self._waiting):
+            beside = set[str]().union(*(epochs for epochs in leases if name in epochs))
+            if all(name in epochs or beside.isdisjoint(epochs) for epochs in leases):
+                self._begin(name)
+
+    def _begin(self, name: str) -> None:
+        stop = Stop(self._stop)
+        self._epochs[name] = _Dealing(self._dealer.submit(self._deal, self._waiting.pop(name), stop), stop)
 
     def _deal(self, terms: messages.EpochTerms, stop: Stop) -> Dealt:
         stop.check()
