@@ -38,6 +38,11 @@ def suite():
     return [str(path.relative_to(ROOT)) for path in files if takes_device.search(path.read_text())]
 
 
+def importable(files):
+    """pytest collects a file that it is given, whatever its folder's conftest says."""
+    return [name for name in files if not (Path(name).parent == Path(CLUSTER_TESTS).parent and missing("distributed"))]
+
+
 def missing(*packages):
     absent = [name for name in packages if importlib.util.find_spec(name) is None]
     return f"{' and '.join(absent)} not installed" if absent else None
@@ -121,7 +126,9 @@ class Report:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("tests", nargs="*", default=suite(), help="where to look for the cases on real CUDA")
+    parser.add_argument(
+        "tests", nargs="*", default=importable(suite()), help="where to look for the cases on real CUDA"
+    )
     parser.add_argument("--rehearse", action="store_true", help="use the simulation in place of a GPU")
     parser.add_argument("--report", type=Path, default=ROOT / "gpu-check-report.txt")
     args = parser.parse_args()

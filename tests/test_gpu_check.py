@@ -24,6 +24,13 @@ def test_a_step_that_fails_or_hangs_keeps_its_output_and_the_next_one_runs(tmp_p
     assert {"one", "two", "three"} <= set(report.path.read_text().splitlines())
 
 
+def test_a_machine_with_no_dask_is_given_no_test_that_imports_it(monkeypatch):
+    files = ["tests/engines/cluster/test_partitions.py", "tests/test_transform.py"]
+    assert set(files) <= set(gpu_check.importable(gpu_check.suite()))
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert gpu_check.importable(files) == files[1:]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_rehearsal_trains_and_gives_no_figure_as_a_gpus(tmp_path):
