@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpu_shuffle.backends.permutation import RowNumbers, Runs
 from gpu_shuffle.backends.protocol import Backend
@@ -32,6 +33,12 @@ def as_array(backend: Backend, rows: RowNumbers) -> Array:
     if rows.permutation:
         backend.permute(rows.permutation, numbers)
     return numbers
+
+
+def slab_array(backend: Backend, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """`backend.empty`, for a short-lived array."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return backend.slab(nbytes).view(dtype).reshape(shape) if nbytes else backend.empty(shape, dtype)
 
 
 def take(backend: Backend, block: Block, rows: Array) -> Block:
@@ -103,11 +110,7 @@ def concatenate(backend: Backend, blocks: list[Block], words: Array | None = Non
     `words` is for blocks whose own words already lie in it, end to end. A block that is needed only `briefly` lies in
     slabs, and no memory is given back for it, which on a GPU would wait for training.
     """
-
-    def empty(shape: tuple[int, ...], dtype: Any) -> Array:
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        return backend.slab(nbytes).view(dtype).reshape(shape) if briefly and nbytes else backend.empty(shape, dtype)
-
+    empty = partial(slab_array, backend) if briefly else backend.empty
     layout = common_layout(block.layout for block in blocks)
     warnings = frozenset().union(*(block.warnings for block in blocks))
     rows, in_place = sum(map(len, blocks)), words is not None

@@ -1,11 +1,10 @@
 """Gathering the rows of many batches at once."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from gpu_shuffle.backends.blocks import as_array
+from gpu_shuffle.backends.blocks import as_array, slab_array
 from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.rows import Array, Block, Layout, offsets_of
@@ -30,10 +29,9 @@ class ChunkLists:
         return edges
 
     def allocate(self, count: int) -> Array:
-        shape = (count, *self.source.shape[1:])
-        slab = self.backend.slab(math.prod(shape) * self.source.dtype.itemsize)
-        self.allocated_bytes += slab.nbytes
-        return slab.view(self.source.dtype).reshape(shape)
+        values = slab_array(self.backend, (count, *self.source.shape[1:]), self.source.dtype)
+        self.allocated_bytes += values.nbytes
+        return values
 
     def copy_to(self, target: Array, targets: Array) -> None:
         self.backend.copy_lists(self.source, self.starts, self.offsets, len(target), target, targets)

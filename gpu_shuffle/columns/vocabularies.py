@@ -33,9 +33,8 @@ def count_values(
 
 def ranked(total: pa.Table, min_count: int, max_size: int | None) -> list[Any]:
     total = total.filter(pc.greater_equal(total["counts"], min_count))
-    values: list[Any] = total.sort_by([("counts", "descending"), ("values", "ascending")])["values"][
-        :max_size
-    ].to_pylist()
+    ordered = total.sort_by([("counts", "descending"), ("values", "ascending")])
+    values: list[Any] = ordered["values"][:max_size].to_pylist()
     return values
 
 

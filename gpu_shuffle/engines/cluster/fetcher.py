@@ -22,7 +22,7 @@ from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.base import Bucket
 from gpu_shuffle.engines.cluster import messages
-from gpu_shuffle.engines.cluster.client import ClusterClient
+from gpu_shuffle.engines.cluster.client import ClusterClient, in_any_order
 from gpu_shuffle.engines.cluster.messages import WORKER_GPU, EpochTerms, Excerpt, Lease, Summary
 from gpu_shuffle.engines.cluster.spread import Placed, Spread
 from gpu_shuffle.engines.reducers import bucket_count, even_cuts, reduce_bucket
@@ -126,9 +126,7 @@ class Fetcher:
             answers = self._shards.ask(some, lambda _, keys: self._request(epoch, keys, excerpt), stop)
             return [shard for shard, needs_terms in answers if needs_terms]
 
-        left, (_, world_size, _) = lacking(shards), epoch.rank_plan.schedule.batching
-        first = epoch.rank_plan.rank * len(left) // world_size
-        for turn, shard in enumerate([*left[first:], *left[:first]]):
+        for turn, shard in enumerate(in_any_order(lacking(shards))):
             if not turn or lacking([shard]):
                 rows = shard.part.rows
                 pairs = rows.positions_of(epoch.rank_plan.plan, self._load.host, 0, len(rows))

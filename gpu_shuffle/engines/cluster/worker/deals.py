@@ -4,7 +4,6 @@ The plan is run backwards over the shard's own rows, so a worker's work does not
 read at random stay where they are, and only their numbers are sorted. Narrow rows on a disk are dealt as by `Buckets`.
 """
 
-import math
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -12,12 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from gpu_shuffle.backends.blocks import take
+from gpu_shuffle.backends.blocks import slab_array, take
 from gpu_shuffle.backends.cpu import indices, scattering
 from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.backends.cpu.memory import Slabs
@@ -174,9 +173,6 @@ class _ReusingBackend(CpuBackend):
     def runs(self, first: int, length: int, stride: int, count: int) -> Indices:
         return indices.fill_runs(self.slab(8 * length * count).view(np.int64), first, length, stride)
 
-    def array(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        return self.slab(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
-
 
 class _SortedRun(NamedTuple):
     """Of consecutive rows of a shard."""
@@ -210,9 +206,9 @@ class _RowIndex:
             stop.check()
             own, positions = epoch.positions_of(host, rows.start, rows.stop)
             keys.replace_positions(positions)
-            buckets, _ = scattering.locate(positions, bounds, host.array)
+            buckets, _ = scattering.locate(positions, bounds, partial(slab_array, host))
             starts = offsets_of(scattering.count_items(buckets, len(origins), None))
-            by_bucket = host.array((2, int(starts[-1])), np.uint32)
+            by_bucket = slab_array(host, (2, int(starts[-1])), np.uint32)
             scattering.sort_by_bucket(own, positions, buckets, starts, origins, by_bucket)
             runs.append(_SortedRun(rows.start, starts[::slices], *by_bucket))
         return cls(host, epoch.buckets, runs, read)
@@ -221,7 +217,7 @@ class _RowIndex:
         spans = [slice(*run.starts[rank * self.buckets + bucket :][:2].tolist()) for run in self.runs]
         if not (size := sum(span.stop - span.start for span in spans)):
             return ()
-        rows, places, done = self.host.array((size,), np.int64), self.host.array((size,), np.uint32), 0
+        rows, places, done = slab_array(self.host, (size,), np.int64), slab_array(self.host, (size,), np.uint32), 0
         for run, span in zip(self.runs, spans, strict=True):
             some = slice(done, done := done + span.stop - span.start)
             np.add(run.rows[span], run.first, out=rows[some], dtype=np.int64)
