@@ -48,8 +48,10 @@ lint-docker: $(BIN)/hadolint .tools/bin/docker-compose
 	$(BIN)/pip $(INSTALL) --editable ".[examples]"
 	touch $@
 
+# TorchRec's own requirements name the CUDA build of FBGEMM.
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip $(INSTALL) --editable ".[dask,s3,text,examples]" --group dev
+	$(BIN)/pip $(INSTALL) --no-deps torchrec
 	touch $@
 
 .venv-rapids/.ready: pyproject.toml constraints.txt

@@ -16,7 +16,7 @@ import torch
 import gpu_shuffle as gs
 from benchmarks.gpu import drain, seconds
 from benchmarks.targets import MEASURED, TARGETS
-from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.chunks import SlabChunk
 from gpu_shuffle.backends.permutation import Permutation, Runs
 from gpu_shuffle.cli.workloads import WORKLOADS
 
@@ -38,7 +38,7 @@ def gather_seconds(table: pa.Table, columns: Any = None) -> float:
 
         def gather() -> None:
             with backend.foreground():
-                for lists in Chunk.gather(backend, block, rows, [len(block)]).lists:
+                for lists in SlabChunk(backend, block, rows, [len(block)]).lists:
                     lists.values()
 
         return seconds({"gather": gather}, REPEATS)["gather"]

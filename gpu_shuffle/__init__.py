@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from gpu_shuffle.columns.base import Spec as Spec
     from gpu_shuffle.columns.category import Category as Category
     from gpu_shuffle.columns.column import Column as Column
+    from gpu_shuffle.columns.jagged import Jagged as Jagged
     from gpu_shuffle.columns.padded import Padded as Padded
     from gpu_shuffle.columns.padded import PaddedBatch as PaddedBatch
     from gpu_shuffle.columns.ragged import Ragged as Ragged
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gpu_shuffle.engines.cluster.launch import launch as launch
     from gpu_shuffle.engines.resident import Resident as Resident
     from gpu_shuffle.engines.shared import Shared as Shared
+    from gpu_shuffle.fitting import statistics as statistics
     from gpu_shuffle.fitting import vocabulary as vocabulary
     from gpu_shuffle.loader import BatchInfo as BatchInfo
     from gpu_shuffle.loader import Loader as Loader
@@ -32,6 +34,9 @@ if TYPE_CHECKING:
     from gpu_shuffle.orders.lanes import Lanes as Lanes
     from gpu_shuffle.orders.stratified import Stratified as Stratified
     from gpu_shuffle.orders.weighted import Weighted as Weighted
+    from gpu_shuffle.serving.encoder import Encoder as Encoder
+    from gpu_shuffle.sources.derived.groups import group as group
+    from gpu_shuffle.sources.derived.joins import join as join
     from gpu_shuffle.sources.derived.splits import split as split
     from gpu_shuffle.sources.derived.windows import Windows as Windows
     from gpu_shuffle.sources.parquet.source import Parquet as Parquet
@@ -48,6 +53,7 @@ _MODULES = {
     "columns.base": ("Spec",),
     "columns.category": ("Category",),
     "columns.column": ("Column",),
+    "columns.jagged": ("Jagged",),
     "columns.padded": ("Padded", "PaddedBatch"),
     "columns.ragged": ("Ragged", "RaggedBatch"),
     "columns.stack": ("Stack",),
@@ -59,7 +65,7 @@ _MODULES = {
     "engines.cluster.launch": ("launch",),
     "engines.resident": ("Resident",),
     "engines.shared": ("Shared",),
-    "fitting": ("vocabulary",),
+    "fitting": ("statistics", "vocabulary"),
     "loader": ("BatchInfo", "Loader"),
     "orders.base": ("Order", "Sequential", "Shuffle"),
     "orders.by_length": ("ByLength",),
@@ -67,6 +73,9 @@ _MODULES = {
     "orders.lanes": ("Lanes",),
     "orders.stratified": ("Stratified",),
     "orders.weighted": ("Weighted",),
+    "serving.encoder": ("Encoder",),
+    "sources.derived.groups": ("group",),
+    "sources.derived.joins": ("join",),
     "sources.derived.splits": ("split",),
     "sources.derived.windows": ("Windows",),
     "sources.parquet.source": ("Parquet",),

@@ -1,28 +1,87 @@
 """What is learnt from a source's rows before training."""
 
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial, reduce
+from typing import Any, TypeVar
 
-from gpu_shuffle.backends.choice import default_gpu
-from gpu_shuffle.columns import vocabularies
+import pyarrow as pa
+
+from gpu_shuffle.backends.choice import default_gpu, host_backend
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.columns import summaries, vocabularies
 from gpu_shuffle.common import checks
+from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.sources.frames.dask_frames import default_client
 from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.scan import Scan
+
+T = TypeVar("T")
 
 
-def vocabulary(source: Any, column: str, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
-    """A column's distinct values, or its lists' items: the most frequent first, ties by value.
+def vocabulary(
+    source: Any,
+    column: str | Sequence[str],
+    *,
+    min_count: int = 1,
+    max_size: int | None = None,
+    tokenizer: Any = None,
+    counts: bool = False,
+) -> Any:
+    """A list of a column's distinct values, or of its lists' items: the most frequent first, ties by value.
 
-    Nulls are left out, as are values seen fewer than `min_count` times and those past `max_size`. With a default Dask
-    client, its workers count files and Dask frames.
+    Parameters
+    ----------
+    source
+        Any source. With a default Dask client, its workers count files and Dask frames.
+    column
+        A name. A list of names gives a dict of name to vocabulary, from one pass.
+    min_count, max_size
+        Values that are rarer, or come later, are left out, as nulls always are.
+    tokenizer
+        A function from a string to its words, which are counted in its place.
+    counts
+        Give a dict of value to count, in the same order.
     """
     min_count, max_size = checks.integer("min_count", min_count, 1), checks.optional_integer("max_size", max_size, 1)
-    gpu = cache(default_gpu)
-    scan = open_source(source, None, gpu).as_whole([checks.column_name("column", column)])
-    count = partial(vocabularies.count_values, vocabularies.counted_projection(scan, column))
-    if client := default_client():
-        from gpu_shuffle.engines.cluster.columns import try_on_workers  # noqa: PLC0415 - It imports Dask.
+    names, counts, gpu = _names("column", column), checks.boolean("counts", counts), cache(default_gpu)
+    scan = open_source(source, None, gpu).as_whole(names).narrowed(names)
+    count = partial(vocabularies.count_values, [vocabularies.counted_projection(scan, one, tokenizer) for one in names])
+    if parts := _on_workers(scan, names, count):
+        totals: Iterable[pa.Table] = map(vocabularies.add_up, zip(*parts, strict=True))
+    else:
+        totals = count(scan, gpu(), min_count, max_size)
+    rank, threads = partial(vocabularies.ranked, min_count=min_count, max_size=max_size), host_backend().decode_threads
+    found = {}
+    for name, table in zip(names, ordered_map(rank, totals, threads=threads, ahead=threads, name="rank"), strict=True):
+        values = table["values"].to_pylist()
+        found[name] = dict(zip(values, table["counts"].to_pylist(), strict=True)) if counts else values
+    return found[column] if isinstance(column, str) else found
 
-        if parts := try_on_workers(client, scan, column, count):
-            return vocabularies.ranked(vocabularies.add_up(parts), min_count, max_size)
-    return vocabularies.ranked(count(scan, gpu(), min_count, max_size), min_count, max_size)
+
+def statistics(source: Any, columns: str | Sequence[str]) -> dict[str, dict[str, Any]]:
+    """For each column, or its lists' items, its `count`, `nulls`, `min`, `max`, `mean` and `std`, from one pass.
+
+    `count` is of the values that are neither null nor NaN, and the last four are of those, or None if there are none.
+    `std` is the population's. Times are in a batch's units.
+    """
+    names, gpu = _names("columns", columns), cache(default_gpu)
+    scan = open_source(source, None, gpu).narrowed(names)
+    summarize = partial(summaries.summarize, [summaries.summarized_numbers(scan, name) for name in names])
+    totals = reduce(summaries.add_up, _on_workers(scan, names, summarize) or [summarize(scan, gpu())])
+    return {name: total.figures() for name, total in zip(names, totals, strict=True)}
+
+
+def _names(argument: str, given: Any) -> list[str]:
+    names = [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else list(given)
+    if not names:
+        raise ValueError(f"{argument} is empty. Name at least one column.")
+    return list(dict.fromkeys(checks.column_name(argument, name) for name in names))
+
+
+def _on_workers(scan: Scan, names: Sequence[str], function: Callable[[Scan, Backend | None], T]) -> list[T]:
+    """Its result for each part of the rows, or none if this process should read them."""
+    if (client := default_client()) is None:
+        return []
+    from gpu_shuffle.engines.cluster.columns import try_on_workers  # noqa: PLC0415 - It imports Dask.
+
+    return try_on_workers(client, scan, names, function)

@@ -11,7 +11,8 @@ from torch.utils.data import IterableDataset
 
 from gpu_shuffle.backends.choice import Device
 from gpu_shuffle.columns.base import Spec
-from gpu_shuffle.columns.encoder import RowEncoder, specs_of
+from gpu_shuffle.columns.batches import BatchColumns
+from gpu_shuffle.columns.encoder import specs_of
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.folders import make_folder
@@ -69,8 +70,8 @@ class Loader(TorchStream):
     Parameters
     ----------
     source
-        A path, folder, glob or URL, a list of them, a frame, a dict of arrays, or `Parquet`, `Csv`, `Text`
-        or `Windows`.
+        A path, folder, glob or URL, a list of them, a frame, a dict of arrays, or a source such as `Parquet`,
+        `Csv` or `join`.
     batch_size
         Rows in each rank's batch.
     columns
@@ -116,8 +117,9 @@ class Loader(TorchStream):
         self._user_transform = transform
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
         scan = open_source(source, cache, chosen.open_if_settled)
-        encoder = RowEncoder(specs_of(columns, scan), scan, partial(cached_ranges, cache, scan) if cache else None)
-        super().__init__(Runtime(scan, encoder, chosen, engine, sampling, cache), sampling, TensorAssembler(encoder))
+        specs = specs_of(scan.names if columns is None else columns)
+        bound = BatchColumns(specs, scan, partial(cached_ranges, cache, scan) if cache else None)
+        super().__init__(Runtime(scan, bound, chosen, engine, sampling, cache), sampling, TensorAssembler(bound))
 
     def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
         transform, seed, device = self._user_transform, self._sampling.seed, self.device

@@ -1,13 +1,16 @@
 """Gathering the rows of many batches at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from gpu_shuffle.backends.blocks import as_array, slab_array
 from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.rows import Array, Block, Layout, offsets_of
+from gpu_shuffle.rows import Array, Block, Lists, Slot, offsets_of
 
 
 @dataclass
@@ -43,31 +46,48 @@ class ChunkLists:
         return values
 
 
-@dataclass(frozen=True)
 class Chunk:
     """The rows of consecutive batches, unpacked."""
 
-    backend: Backend
-    layout: Layout
-    sizes: list[int]
-    slab: Array
-    lists: list[ChunkLists]
+    slots: Sequence[Array]
 
-    @classmethod
-    def gather(cls, backend: Backend, block: Block, rows: RowNumbers, sizes: list[int]) -> "Chunk":
+    def __init__(self, backend: Backend, sizes: list[int], lists: list[ChunkLists]) -> None:
+        self.backend, self.sizes, self.lists = backend, sizes, lists
+        self.bounds = list(accumulate(sizes, initial=0))
+        """Where each batch starts, and the last one ends."""
+
+    @staticmethod
+    def of_batch(
+        backend: Backend, slots: Sequence[Slot], inputs: Sequence[Array], lists: Sequence[Lists], rows: int
+    ) -> "Chunk":
+        """From rows that were never packed. Like a gather, it copies them."""
+        bounds, rest = backend.upload(np.array([0, rows])), iter(inputs)
+        chunk = Chunk(
+            backend, [rows], [ChunkLists(backend, one.values, one.offsets[:-1], one.offsets, bounds) for one in lists]
+        )
+        sides = ([next(rest).reshape(rows, width) for width in slot.input_widths] for slot in slots)
+        chunk.slots = [
+            backend.xp.concatenate(own, axis=1).reshape(rows, *slot.shape)
+            for slot, own in zip(slots, sides, strict=True)
+        ]
+        return chunk
+
+
+class SlabChunk(Chunk):
+    """One that was gathered from a block."""
+
+    def __init__(self, backend: Backend, block: Block, rows: RowNumbers, sizes: list[int]) -> None:
         lists = []
         if block.lists:
             rows, bounds = as_array(backend, rows), backend.upload(offsets_of(sizes))
             lists = [
                 ChunkLists(backend, one.values, *backend.list_offsets(one.offsets, rows), bounds) for one in block.lists
             ]
-        return cls(backend, block.layout, sizes, backend.gather(block.layout, block.words, rows), lists)
+        super().__init__(backend, sizes, lists)
+        self.layout, self.slab = block.layout, backend.gather(block.layout, block.words, rows)
+        self.joined: list[Chunk] = []
+        """The same batches' rows of each side table."""
 
     @cached_property
-    def bounds(self) -> list[int]:
-        """Where each batch starts, and the last one ends."""
-        return list(accumulate(self.sizes, initial=0))
-
-    @cached_property
-    def slots(self) -> list[Array]:
+    def slots(self) -> Sequence[Array]:  # type: ignore[override]
         return self.layout.slot_views(self.slab, self.bounds[-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpu_shuffle.backends.permutation import Permutation, RowNumbers
 from gpu_shuffle.common.host import Memory
 from gpu_shuffle.rows import Array, Block, Layout, Vector
+from gpu_shuffle.rows.jagged import KeyedRows, KeyMajor
 from gpu_shuffle.rows.vectors import Lookup
 
 
@@ -37,6 +38,27 @@ class HostRows(Protocol):
 
     def close(self) -> None:
         """Call when no work that reads it is left, and before the block's memory goes."""
+
+
+class Counts(NamedTuple):
+    """Distinct values, in no set order."""
+
+    items: Vector
+    counts: Array
+
+
+class HashCollisionError(Exception):
+    """Two strings share a hash, and this counter cannot tell them apart."""
+
+
+class ValueCounter(Protocol):
+    """For one thread at a time. Either method may raise `HashCollisionError`."""
+
+    def add(self, items: Vector) -> None:
+        """Integers, bools or strings, with no null."""
+
+    def total(self) -> Counts:
+        """After at least one `add`."""
 
 
 class Backend(Protocol):
@@ -171,6 +193,9 @@ class Backend(Protocol):
     def repeat(self, values: Array, bounds: Array, total: int) -> Array:
         """int64 `values[i]` from `bounds[i]` to `bounds[i + 1]`, where those run from 0 to `total`."""
 
+    def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
+        """The same rows' keys, from one table or several, for batches whose `bounds` are on the host."""
+
     # Values
 
     def cast_to_float(self, values: Array, source: str, target: str) -> Array:
@@ -184,6 +209,8 @@ class Backend(Protocol):
 
     def look_up(self, lookup: Lookup, items: Vector, hashes: Array) -> Array:
         """Each item's place in the vocabulary plus 1, or 0."""
+
+    def counter(self) -> ValueCounter: ...
 
     def pack_mask(self, valid: Array) -> Array:
         """Bools as bytes, the lowest bit first, with any padding after them."""

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from gpu_shuffle.backends.choice import Device
     from gpu_shuffle.cli.profiles import profile
     from gpu_shuffle.cli.suggestions import loader_code, suggest
-    from gpu_shuffle.columns.encoder import RowEncoder
+    from gpu_shuffle.columns.batches import BatchColumns
     from gpu_shuffle.engines.choice import choose_engine
     from gpu_shuffle.sources.files.urls import public
     from gpu_shuffle.sources.opening import open_source
@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     device, scan = Device.choose(args.device), open_source(args.paths)
     profiles, rows_read = profile(scan, args.columns, args.max_rows)
     suggestions = suggest(scan, profiles, rows_read)
-    load = Load(scan, RowEncoder({name: spec for name, spec, _, _ in suggestions if spec}, scan), device.open(1))
+    columns = BatchColumns({name: spec for name, spec, _, _ in suggestions if spec}, scan)
+    load = Load(scan, columns.rows, device.open(1))
     engine, reason = choose_engine(load)
     return {
         "source": scan.description,

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_shuffle.common import arrow_types
+from gpu_shuffle.sources.fields import field_names
 from gpu_shuffle.sources.scan import Scan
 
 MAX_DISTINCT = 100_000
@@ -98,8 +99,8 @@ def _leaves(scan: Scan, name: str) -> Iterator[Profile]:
     except ValueError as error:  # The files disagree on it, which is worth a line, not a failure.
         yield Profile(name, None, str(error))
         return
-    if pa.types.is_struct(type) and type.num_fields and not arrow_types.is_spark_vector(type):
-        for child in type:
-            yield from _leaves(scan, f"{name}.{child.name}")
+    if (inner := field_names(pa.field(name, type))) and not arrow_types.is_spark_vector(type):
+        for child in inner:
+            yield from _leaves(scan, child)
     else:
         yield Profile(name, type)

@@ -6,15 +6,17 @@ Casts, fills and vocabularies all come before packing, so that engines and gathe
 import numbers
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from gpu_shuffle.backends.chunks import Chunk
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.common import checks, dtypes
+from gpu_shuffle.common import callers, checks, dtypes
 from gpu_shuffle.common.digests import Key
 from gpu_shuffle.rows import Array, DeferredWarning, Lists, Range, Slot, Vector
 from gpu_shuffle.sources.fragments import Projection
@@ -32,7 +34,7 @@ class Output(Protocol):
     def split(self, array: Array, dtype: str, bounds: list[int]) -> Splitter:
         """Batch i's value is `array[bounds[i] : bounds[i + 1]]`."""
 
-    def reshape(self, value: Any, rows: int, width: int, /) -> Any: ...
+    def reshape(self, value: Any, /, *shape: int) -> Any: ...
 
 
 class ListKind(NamedTuple):
@@ -48,6 +50,13 @@ class Member(NamedTuple):
     feature: "Feature"
     slots: slice
     lists: slice
+
+
+class Gathered(NamedTuple):
+    """A member, and the chunk that has its values."""
+
+    chunk: Chunk
+    member: Member
 
 
 @dataclass(frozen=True)
@@ -67,13 +76,21 @@ class Context:
             return made
 
 
+def warn_once(warned: set[DeferredWarning], warnings: AbstractSet[DeferredWarning]) -> None:
+    new = warnings - warned
+    warned |= new
+    for kind in sorted({warning.kind for warning in new}):
+        columns = sorted(repr(warning.column) for warning in new if warning.kind == kind)
+        callers.warn(kind.format(f"column{'s' * (len(columns) > 1)} {', '.join(columns)}"))
+
+
 class Feature(ABC):
     """It holds no rows, and is picklable."""
 
     tensors = 1
     """The Python objects that it adds to a batch."""
-    object_bytes = 0
-    """What the Python objects of one row take."""
+    added_row_bytes = 0
+    """What assembling makes of one row, beside its slots and lists."""
     length_multiple: int | None = None
     """If its first list has each row's length, what a batch rounds those up to."""
     pads = False
@@ -110,6 +127,22 @@ class Feature(ABC):
         """None if a batch takes its one slot as it is."""
         return None
 
+    def by_table(self, table_of: Callable[[str], int]) -> Sequence["Feature"]:
+        """Features that each read one table of a join, and that `assemble_joined` puts together again."""
+        return [self]
+
+    def assemble_joined(self, gathered: Sequence[Gathered], output: Output) -> Splitter:
+        ((chunk, member),) = gathered
+        own = self.assemble(chunk, member, output)
+        return own or output.split(chunk.slots[member.slots.start], self.slots[0].dtype, chunk.bounds)
+
+
+class Binder(NamedTuple):
+    """What a spec makes of one column's type."""
+
+    column: str
+    bind: Callable[[Scan], Any]
+
 
 class Spec(ABC):
     """What a column becomes. It is an immutable value, and holds no rows."""
@@ -118,9 +151,22 @@ class Spec(ABC):
     def bind(self, scan: Scan) -> Feature:
         """It refuses what cannot work on the source's types."""
 
+    def binders(self) -> Sequence[Binder]:
+        """`bind` a column at a time, for an `Encoder`. A spec that is not of one column, `name`, has its own."""
+        return [Binder(self.name, self.bind)]  # type: ignore[attr-defined]
+
+    def combine(self, bound: Sequence[Any]) -> Feature:
+        """From what each of its binders gave."""
+        feature: Feature = bound[0]
+        return feature
+
     def whole_columns(self) -> Iterable[str]:
         """Those that it wants as integers, where some files hold integers and others floats."""
         return ()
+
+    def assumed_types(self) -> Mapping[str, pa.DataType]:
+        """For columns that have only nulls in an `Encoder`'s rows, where float64 would not do."""
+        return {}
 
     def _check_values(self, dtype: Any, *, text: bool = False, **scalars: Any) -> None:
         for name, given in scalars.items():

@@ -1,20 +1,22 @@
 """`Category`: codes for strings and sparse ids."""
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.columns.base import Feature, Spec
-from gpu_shuffle.columns.coding import Coding
+from gpu_shuffle.columns.coding import Coding, type_of, vocabulary_type
 from gpu_shuffle.columns.column import DenseFeature
-from gpu_shuffle.columns.host_steps import as_numbers
+from gpu_shuffle.columns.host_steps import as_categories
 from gpu_shuffle.columns.numbers import Numbers
 from gpu_shuffle.columns.ragged import RaggedFeature
 from gpu_shuffle.common import arrow_types, callers, checks
-from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.common.tokenizing import WordTokenizer
 from gpu_shuffle.sources.scan import Scan
 
 
@@ -23,12 +25,14 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
     """int64 codes for strings or sparse ids; for lists of them, `values` and `offsets`.
 
     Give `vocabulary` or `buckets`. Code 0 is null or unseen; item i, or hash bucket i, is i + 1.
+    `tokenizer` is a function from a string to its words, each of which gets a code.
     """
 
     name: str
     _: KW_ONLY
     vocabulary: Any = field(default=None, repr=False, hash=False)
     buckets: int | None = None
+    tokenizer: Any = field(default=None, repr=False, hash=False)
 
     def __post_init__(self) -> None:
         checks.column_name("Category's name", self.name)
@@ -37,6 +41,10 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
                 f"Category({self.name!r}) needs exactly one of vocabulary= and buckets=. Fit a vocabulary "
                 f"with vocabulary(source, {self.name!r}), or hash into a number of buckets."
             )
+        if self.tokenizer is not None:
+            WordTokenizer(self.tokenizer)
+        if isinstance(self.vocabulary, Mapping):
+            checks.assign(self, vocabulary=_counted_values(self.name, self.vocabulary))
         ordered = isinstance(self.vocabulary, Sequence) or hasattr(self.vocabulary, "__array__")
         if self.vocabulary is not None and (not ordered or isinstance(self.vocabulary, str | bytes)):
             raise TypeError(
@@ -47,21 +55,43 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
         checks.assign(self, vocabulary=_immutable(self.vocabulary))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Category) or (self.name, self.buckets) != (other.name, other.buckets):
+        settings = attrgetter("name", "buckets", "tokenizer")
+        if not isinstance(other, Category) or settings(self) != settings(other):
             return False
         return _as_list(self.vocabulary) == _as_list(other.vocabulary)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_codings"}
 
     def whole_columns(self) -> Sequence[str]:
         return [self.name]
 
+    def assumed_types(self) -> Mapping[str, pa.DataType]:
+        return {} if self.tokenizer is None else {self.name: pa.large_string()}
+
+    def is_ragged(self, scan: Scan) -> bool:
+        return self.tokenizer is not None or arrow_types.is_list(scan.type_of(self.name))
+
+    def coding(self, type: pa.DataType) -> Coding:
+        """For items of that type. It is kept, since checking a large vocabulary is slow."""
+        if (wanted := vocabulary_type(type)) not in self._codings:
+            self._codings[wanted] = Coding(self.name, type, self.vocabulary, self.buckets)
+        return self._codings[wanted]
+
+    def own_coding(self) -> Coding | None:
+        """For items of its vocabulary's own type, if it has one that is not empty."""
+        return None if self.vocabulary is None or not len(self.vocabulary) else self.coding(type_of(self.vocabulary))
+
     def bind(self, scan: Scan) -> Feature:
         codes = self.bind_codes(scan)
-        return RaggedFeature(codes) if arrow_types.is_list(scan.type_of(self.name)) else DenseFeature((codes,), ())
+        return RaggedFeature(codes) if self.is_ragged(scan) else DenseFeature((codes,), ())
 
     def bind_codes(self, scan: Scan) -> Numbers:
         name, type = self.name, scan.type_of(self.name)
-        projection = Projection(name) if arrow_types.is_spark_vector(type) else as_numbers(name, type, "int64")
-        if self.buckets and name in scan.numbers_in_text:  # A vocabulary of the other type is an error.
+        projection = as_categories(name, type, self.tokenizer)
+        if (
+            self.buckets and not self.tokenizer and name in scan.numbers_in_text
+        ):  # A vocabulary of the other type is an error.
             callers.warn(
                 f"Column {name!r} is hashed as text, but {scan.numbers_in_text[name]}. In a file with only such values "
                 f'they would not be text, and would get other codes. Pass types={{{name!r}: "string"}} to each Csv '
@@ -71,8 +101,22 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
         if all(map(pa.types.is_null, stored_items)):  # Such a column has no type for a vocabulary to match.
             coding = Coding(name, pa.int64(), None, 1)
         else:
-            coding = Coding(name, arrow_types.item_type(projection.result_type(type)), self.vocabulary, self.buckets)
+            coding = self.coding(arrow_types.item_type(projection.result_type(type)))
         return Numbers(projection, pa.int64(), ("int64",), coding=coding)
+
+    @cached_property
+    def _codings(self) -> dict[pa.DataType, Coding]:
+        return {}
+
+
+def _counted_values(name: str, counts: Mapping[Any, Any]) -> tuple[Any, ...]:
+    """A dict of value to id has a 0, and its codes would not be those ids."""
+    if 0 in counts.values():
+        raise ValueError(
+            f"The vocabulary of {name!r} is a dict with a count of 0. If its numbers are ids, pass a list of the "
+            "values in the order of their ids: item i gets code i + 1."
+        )
+    return tuple(counts)
 
 
 def _immutable(items: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpu_shuffle.backends.lookups import as_keys, lookup_of, places_in
 from gpu_shuffle.backends.protocol import Backend
@@ -14,6 +13,7 @@ from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.digests import Key, digest_bytes
 from gpu_shuffle.rows import Array, Vector, from_arrow
 from gpu_shuffle.rows.vectors import Lookup
+from gpu_shuffle.sources.keys import repeated_value
 
 _KINDS = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
 
@@ -26,12 +26,24 @@ def check_categorical(column: str, type: pa.DataType) -> None:
         )
 
 
+def vocabulary_type(type: pa.DataType) -> pa.DataType:
+    """What the vocabulary of items of that type is held as."""
+    return type if type == pa.uint64() or not pa.types.is_integer(type) else pa.int64()
+
+
+def type_of(items: Any) -> pa.DataType:
+    """The plain type of a vocabulary that is not empty."""
+    if isinstance(items[0], int) and max(items) >= 2**63:
+        return pa.uint64()
+    return arrow_types.plain(_as_arrow(items[:1], pa.null()).type)
+
+
 class Coding:
     """From one column's items to int64 codes."""
 
     def __init__(self, column: str, type: pa.DataType, items: Any, buckets: int | None) -> None:
         check_categorical(column, type)
-        self.column, self._buckets = column, buckets
+        self.column, self.type, self._buckets = column, vocabulary_type(type), buckets
         self.items = None if items is None else _checked_items(column, type, items)
 
     @cached_property
@@ -46,9 +58,12 @@ class Coding:
     def apply(self, context: Context, items: Vector) -> Array:
         backend = context.backend
         if self._buckets is None:
-            return places_in(backend, context.once(self._build_lookup), items)
+            return places_in(backend, self.lookup(context), items)
         codes = (backend.hash_items(as_keys(items)) % np.uint64(self._buckets)).view(np.int64) + 1
         return codes if items.valid is None else codes * items.valid
+
+    def lookup(self, context: Context) -> Lookup:
+        return context.once(self._build_lookup)
 
     def _build_lookup(self, backend: Backend) -> Lookup:
         return lookup_of(backend, from_arrow(self.items).map(backend.upload))
@@ -67,7 +82,7 @@ def _as_arrow(items: Any, wanted: pa.DataType) -> pa.Array:
 
 
 def _checked_items(column: str, type: pa.DataType, items: Any) -> pa.Array:
-    wanted = type if type == pa.uint64() or not pa.types.is_integer(type) else pa.int64()
+    wanted = vocabulary_type(type)
     try:
         given = _as_arrow(items, wanted)
         if len(given) > given.null_count and _kind(arrow_types.plain(given.type)) != _kind(wanted):
@@ -80,8 +95,6 @@ def _checked_items(column: str, type: pa.DataType, items: Any) -> pa.Array:
         ) from None
     if array.null_count:
         raise ValueError(f"The vocabulary of column {column!r} holds a null. Remove it: nulls always get code 0.")
-    if pc.count_distinct(array).as_py() < len(array):
-        counts = array.value_counts()
-        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
+    if (repeated := repeated_value(array)) is not None:
         raise ValueError(f"The vocabulary of column {column!r} holds {repeated!r} more than once. Remove the repeats.")
     return array

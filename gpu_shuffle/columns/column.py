@@ -1,12 +1,15 @@
 """`Column`: one tensor, with the same shape in every row."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
-from gpu_shuffle.columns.base import Context, Feature, Spec
+import pyarrow as pa
+
+from gpu_shuffle.columns.base import Context, Feature, Gathered, Output, Spec, Splitter
 from gpu_shuffle.columns.host_steps import SparkVectorsToLists, TensorsToLists, as_numbers
 from gpu_shuffle.columns.numbers import Numbers, default_dtype, unsupported
 from gpu_shuffle.columns.shapes import list_lengths
@@ -36,6 +39,9 @@ class Column(Spec):
 
     def whole_columns(self) -> Iterable[str]:
         return [self.name] if self.dtype in dtypes.INTEGERS else []
+
+    def assumed_types(self) -> Mapping[str, pa.DataType]:
+        return {self.name: pa.scalar(self.fill).type} if isinstance(self.fill, str | bytes) else {}
 
     def bind(self, scan: Scan) -> Feature:
         type = scan.type_of(self.name)
@@ -67,6 +73,11 @@ class DenseFeature(Feature):
     """Side by side."""
     shape: tuple[int, ...]
 
+    @classmethod
+    def matrix(cls, items: Iterable[Numbers]) -> "DenseFeature":
+        items = tuple(items)
+        return cls(items, (sum(math.prod(item.lengths) for item in items),))
+
     @cached_property
     def projections(self) -> Sequence[Projection]:
         return [item.projection for item in self.items]
@@ -83,3 +94,14 @@ class DenseFeature(Feature):
 
     def ranges(self, scan: Scan) -> Iterable[Range]:
         return [item.range(scan) if self.slots[0].ranged else None for item in self.items]
+
+    def by_table(self, table_of: Callable[[str], int]) -> Sequence[Feature]:
+        runs = [self.matrix(run) for _, run in groupby(self.items, lambda item: table_of(item.column))]
+        return runs if len(runs) > 1 else [self]
+
+    def assemble_joined(self, gathered: Sequence[Gathered], output: Output) -> Splitter:
+        if len(gathered) == 1:
+            return super().assemble_joined(gathered, output)
+        chunk, runs = gathered[0].chunk, [own.slots[member.slots.start] for own, member in gathered]
+        matrix = chunk.backend.xp.concatenate(list(map(dtypes.as_bits, runs)), axis=1).view(runs[0].dtype)
+        return output.split(matrix, self.slots[0].dtype, chunk.bounds)

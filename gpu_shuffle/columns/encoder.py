@@ -1,7 +1,6 @@
-"""All of a loader's features together: what to read, and how it becomes a block."""
+"""The features of one table together: what to read, and how it becomes a block."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,26 +8,25 @@ from typing import Any
 import numpy as np
 
 from gpu_shuffle.backends.blocks import fitting_layout
-from gpu_shuffle.columns.base import Context, Member, Spec
+from gpu_shuffle.columns.base import Context, Feature, Member, Spec
 from gpu_shuffle.columns.column import Column
+from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.rows import Array, Block, Lists
+from gpu_shuffle.rows import Array, Block, Lists, Vector
 from gpu_shuffle.rows.layout import layout_from_json
-from gpu_shuffle.sources.fragments import Piece
+from gpu_shuffle.sources.fragments import Piece, Projection
 from gpu_shuffle.sources.scan import Scan
 
 
-def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
+def specs_of(columns: Any) -> dict[Hashable, Spec]:
     """The `columns` argument as a spec for each key of a batch."""
-    columns = scan.names if columns is None else columns
     if not isinstance(columns, Mapping):
         names = list(columns) if hasattr(columns, "__iter__") and not isinstance(columns, str | set) else [None]
         if not all(isinstance(name, str) for name in names):
             raise TypeError(
                 f"columns must be None, a list of names, or a dict of key to name or spec, got {columns!r}."
             )
-        if len(set(names)) < len(names):
-            repeated = Counter(names).most_common(1)[0][0]
+        if (repeated := checks.repeated(names)) is not None:
             raise ValueError(f"The column {repeated!r} is named twice. To load it twice, use a dict with two keys.")
         columns = {name: name for name in names}
     if not columns:
@@ -39,24 +37,42 @@ def specs_of(columns: Any, scan: Scan) -> dict[Hashable, Spec]:
     return {key: Column(spec) if isinstance(spec, str) else spec for key, spec in columns.items()}
 
 
+def bind(specs: Mapping[Hashable, Spec], scan: Scan) -> tuple[Scan, dict[Hashable, Feature]]:
+    """With the scan whose types the features have."""
+    scan = scan.as_whole(name for spec in specs.values() for name in spec.whole_columns())
+    return scan, {key: spec.bind(scan) for key, spec in specs.items()}
+
+
+def members_of(features: Mapping[Hashable, Feature]) -> dict[Hashable, Member]:
+    members, slots, lists = {}, 0, 0
+    for key, feature in features.items():
+        ends = slots + len(feature.slots), lists + len(feature.list_kinds)
+        members[key] = Member(feature, slice(slots, ends[0]), slice(lists, ends[1]))
+        slots, lists = ends
+    return members
+
+
+def encode_all(
+    features: Iterable[Feature], context: Context, vectors: Mapping[Projection, Vector]
+) -> tuple[list[Array], list[Lists]]:
+    inputs: list[Array] = []
+    lists: list[Lists] = []
+    for feature in features:
+        own_inputs, own_lists = feature.encode(context, [vectors[one] for one in feature.projections])
+        inputs += own_inputs
+        lists += own_lists
+    return inputs, lists
+
+
 class RowEncoder:
     """It holds no rows and is picklable."""
 
     def __init__(
-        self,
-        specs: Mapping[Hashable, Spec],
-        scan: Scan,
-        known_ranges: Callable[[str | None], Any] | None = None,
+        self, by_key: Mapping[Hashable, Feature], scan: Scan, known_ranges: Callable[[str | None], Any] | None = None
     ) -> None:
         """`known_ranges` takes its fingerprint, and may spare it reading every fragment's statistics."""
-        scan = scan.as_whole(name for spec in specs.values() for name in spec.whole_columns())
-        self._features = features = [spec.bind(scan) for spec in specs.values()]
-        self.members: dict[Hashable, Member] = {}
-        slots = lists = 0
-        for key, feature in zip(specs, features, strict=True):
-            ends = slots + len(feature.slots), lists + len(feature.list_kinds)
-            self.members[key] = Member(feature, slice(slots, ends[0]), slice(lists, ends[1]))
-            slots, lists = ends
+        self._features = features = list(by_key.values())
+        self.members = members_of(by_key)
         self.projections = list(dict.fromkeys(one for feature in features for one in feature.projections))
         self._steps = [step for _, step in self.projections if step]
         self.types = {column: scan.type_of(column) for column, _ in self.projections}
@@ -90,14 +106,8 @@ class RowEncoder:
 
     def pack(self, context: Context, piece: Piece, room: Array | None = None) -> Block:
         """The block's words go to `room`, if that is given and the guess holds them."""
-        backend, vectors = context.backend, piece.vectors()
-        context = replace(context, where=piece.where, warnings=set())
-        inputs: list[Array] = []
-        lists: list[Lists] = []
-        for feature in self._features:
-            own_inputs, own_lists = feature.encode(context, [vectors[one] for one in feature.projections])
-            inputs += own_inputs
-            lists += own_lists
+        backend, context = context.backend, replace(context, where=piece.where, warnings=set())
+        inputs, lists = encode_all(self._features, context, piece.vectors())
         if self.guess_is_complete:
             words = backend.empty((piece.num_rows, self.guess.words), np.uint64) if room is None else room
             if backend.try_pack(self.guess, inputs, words):

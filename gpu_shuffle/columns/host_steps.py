@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types, dtypes
 from gpu_shuffle.common.digests import Key
-from gpu_shuffle.common.tokenizing import Tokenizer
+from gpu_shuffle.common.tokenizing import Tokenizer, WordTokenizer
 from gpu_shuffle.rows import Array, Vector, from_arrow, offsets_of, to_arrow
 from gpu_shuffle.sources.fragments import ColumnError, HostStep, Projection
 
@@ -29,6 +30,15 @@ def as_numbers(name: str, type: pa.DataType, dtype: str | None) -> Projection:
             name, DecimalsToIntegers(dtype == "uint64") if dtype in dtypes.INTEGERS else DecimalsToFloats()
         )
     return Projection(name)
+
+
+def as_categories(name: str, type: pa.DataType, tokenizer: Any) -> Projection:
+    """With the step, if any, after which a column holds the values that get codes, or lists of them."""
+    if tokenizer is None:
+        return Projection(name) if arrow_types.is_spark_vector(type) else as_numbers(name, type, "int64")
+    if not pa.types.is_large_string(type):
+        raise ValueError(f"A tokenizer takes strings, but column {name!r} holds {type}. Leave the tokenizer out.")
+    return Projection(name, SplitWords(WordTokenizer(tokenizer)))
 
 
 @dataclass(frozen=True)
@@ -164,6 +174,21 @@ class Tokenize(HostStep):
 
     def result_type(self, type: pa.DataType) -> pa.DataType:
         return pa.large_list(pa.int64())
+
+    def __call__(self, array: pa.Array) -> pa.Array:
+        return self.tokenizer.encode(array)
+
+
+@dataclass(frozen=True)
+class SplitWords(HostStep):
+    tokenizer: WordTokenizer
+    grows = True
+
+    def key(self) -> Key | None:
+        return Key(f"SplitWords({words})") if (words := self.tokenizer.fingerprint) else None
+
+    def result_type(self, type: pa.DataType) -> pa.DataType:
+        return pa.large_list(pa.large_string())
 
     def __call__(self, array: pa.Array) -> pa.Array:
         return self.tokenizer.encode(array)

@@ -16,6 +16,7 @@ from gpu_shuffle.common.digests import Key
 from gpu_shuffle.common.dtypes import as_bits
 from gpu_shuffle.rows import Array, DeferredWarning, Range, Vector
 from gpu_shuffle.rows.layout import union
+from gpu_shuffle.sources.fields import field_names
 from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.scan import Scan
 
@@ -28,8 +29,8 @@ IDS_ROUNDED = "Integers were rounded to fit a float type in {}. If they are ids,
 
 
 def unsupported(name: str, type: pa.DataType) -> ValueError:
-    if pa.types.is_struct(type) and type.num_fields:
-        remedy = f"Name its fields, such as {f'{name}.{type.field(0).name}'!r}"
+    if names := field_names(pa.field(name, type)):
+        remedy = f"Name its fields, such as {names[0]!r}"
     elif arrow_types.is_text(arrow_types.item_type(type)):
         remedy = "Encode it with Category"
     else:
@@ -83,6 +84,8 @@ class Numbers:
     coding: Coding | None = None
     """What makes numbers of the column's values, if anything."""
     warn_if_rounded: bool = False
+    in_list: bool = False
+    """Whether a list of any length lies around those levels."""
 
     def __post_init__(self) -> None:
         for dtype in self.casts if self.fill is not None else ():
@@ -119,16 +122,15 @@ class Numbers:
 
     def encode(self, context: Context, items: Vector) -> Array:
         for length in self.lengths:
-            items = list_items(context, items, length, self.column, nested=len(self.lengths) > 1)
+            items = list_items(context, items, length, self.column, nested=self.in_list or len(self.lengths) > 1)
         if self.coding is not None:
             items = Vector(items.size, values=self.coding.apply(context, items))
         xp = context.backend.xp
         values: Array = items.values
         if items.valid is None and self._changes_nothing:
             return values
-        missing = None if items.valid is None else ~items.valid
-        if self.fill is not None and values.dtype.kind == "f":
-            missing = xp.isnan(values) if missing is None else missing | xp.isnan(values)
+        present = items.valid if self.fill is None else items.present(xp)
+        missing = None if present is None else ~present
         if missing is not None and not missing.any():
             missing = None
         if missing is not None:

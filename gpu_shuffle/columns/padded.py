@@ -1,16 +1,20 @@
 """`Padded`: a list of numbers for each row, in a matrix."""
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-from gpu_shuffle.backends.chunks import Chunk
-from gpu_shuffle.columns.base import Feature, Member, Output, Spec, Splitter
+from gpu_shuffle.backends.chunks import Chunk, ChunkLists
+from gpu_shuffle.columns.base import Binder, Feature, Member, Output, Spec, Splitter
+from gpu_shuffle.columns.category import Category
 from gpu_shuffle.columns.host_steps import Tokenize
-from gpu_shuffle.columns.numbers import bits_of, check_fits
-from gpu_shuffle.columns.ragged import Ragged, RaggedFeature
+from gpu_shuffle.columns.numbers import Numbers, bits_of, check_fits
+from gpu_shuffle.columns.ragged import Ragged, RaggedFeature, moved
 from gpu_shuffle.common import checks, dtypes
 from gpu_shuffle.rows import offsets_of
 from gpu_shuffle.sources.scan import Scan
@@ -20,20 +24,37 @@ if TYPE_CHECKING:
 
 
 class PaddedBatch(NamedTuple):
-    """Row i is `values[i, : lengths[i]]`."""
+    """Row i is `values[i, : lengths[i]]`, or as many from the end if it is padded on the left."""
 
     values: "Tensor"
     lengths: "Tensor"
 
+    def to(self, *args: Any, **kwargs: Any) -> "PaddedBatch":
+        """`Tensor.to`. A `dtype` applies only to `values`."""
+        return PaddedBatch(*moved(self.values, [self.lengths], args, kwargs))
+
 
 @dataclass(frozen=True)
 class Padded(Spec):
-    """A list column as a named tuple of `values` (B, longest rounded up to `multiple_of`) and `lengths`.
+    """A list column, or a `Category` of one, as a named tuple of `values` (B, width) and `lengths`.
 
-    `max_length` truncates rows. `value` pads; it defaults to the tokenizer's pad id, else 0.
+    Parameters
+    ----------
+    name, item
+        Two spellings of the first argument: a column's name, or a `Category`.
+    value
+        What pads. By default the tokenizer's pad id, else 0.
+    length
+        The width. By default it is the longest row's length, rounded up to `multiple_of`.
+    max_length
+        Truncates rows, as `length` does.
+    keep
+        Which items a truncated row keeps: the "first", or the "last", which are a history's newest.
+    side
+        Where the padding goes: on the "right" or the "left".
     """
 
-    name: str
+    name: Any = None
     _: KW_ONLY
     value: Any = None
     max_length: int | None = None
@@ -41,23 +62,63 @@ class Padded(Spec):
     dtype: Any = None
     fill: Any = None
     tokenizer: Any = field(default=None, repr=False)
+    length: int | None = None
+    keep: str = "first"
+    side: str = "right"
+    item: InitVar[str | Category | None] = None
 
-    def __post_init__(self) -> None:
-        checks.column_name("Padded's name", self.name)
+    def __post_init__(self, item: str | Category | None) -> None:
+        checks.assign(self, name=self.name if item is None else item)
+        if not isinstance(self.name, Category):
+            checks.column_name("Padded's name", self.name)
+        elif self.tokenizer is not None or self.fill is not None:
+            raise ValueError(
+                "Padded takes no tokenizer= or fill= beside a Category, whose nulls get code 0. Give a tokenizer to "
+                "the Category itself."
+            )
         checks.assign(self, max_length=checks.optional_integer("max_length", self.max_length, 1))
+        checks.assign(self, length=checks.optional_integer("length", self.length, 1))
         checks.assign(self, multiple_of=checks.integer("multiple_of", self.multiple_of, 1))
+        if self.length and self.length % self.multiple_of:
+            raise ValueError(f"length={self.length} is no multiple of {self.multiple_of}. Leave multiple_of= out.")
+        checks.choice("keep", self.keep, "first", "last")
+        checks.choice("side", self.side, "right", "left")
         self._check_values(self.dtype, fill=self.fill, value=self.value)
 
     def whole_columns(self) -> Iterable[str]:
-        return [self.name] if self.dtype in dtypes.INTEGERS else []
+        return self._unpadded().whole_columns()
+
+    def assumed_types(self) -> Mapping[str, pa.DataType]:
+        spec = self._unpadded()
+        return spec.assumed_types() or {spec.name: pa.large_list(pa.null())}
+
+    def binders(self) -> Sequence[Binder]:
+        return [Binder(self._unpadded().name, self.bind)]
 
     def bind(self, scan: Scan) -> Feature:
-        item = Ragged(self.name, dtype=self.dtype, fill=self.fill, tokenizer=self.tokenizer).bind_items(scan, "Padded")
+        item = self._bind_items(scan)
         step, value = item.projection.step, self.value
         if value is None:
             value = (step.tokenizer.pad_id or 0) if isinstance(step, Tokenize) else 0
-        check_fits(value, item.dtype, f"The padding value of column {self.name!r}")
-        return PaddedFeature(item, self.max_length, self.multiple_of, value)
+        check_fits(value, item.dtype, f"The padding value of column {item.column!r}")
+        max_length = min(filter(None, (self.length, self.max_length)), default=None)
+        keeps_last, pads_left = self.keep == "last", self.side == "left"
+        return PaddedFeature(item, max_length, self.length or self.multiple_of, keeps_last, value, pads_left)
+
+    def _unpadded(self) -> Ragged | Category:
+        if isinstance(self.name, Category):
+            return self.name
+        return Ragged(self.name, dtype=self.dtype, fill=self.fill, tokenizer=self.tokenizer)
+
+    def _bind_items(self, scan: Scan) -> Numbers:
+        if isinstance(spec := self._unpadded(), Ragged):
+            return spec.bind_items(scan, "Padded")
+        if not spec.is_ragged(scan):
+            raise ValueError(
+                f"Padded takes a column of lists, but {spec.name!r} holds {scan.type_of(spec.name)}. Use the Category "
+                "alone, or make lists with group() or a tokenizer."
+            )
+        return replace(spec.bind_codes(scan), casts=(self.dtype or "int64",), warn_if_rounded=True)
 
 
 @dataclass(frozen=True)
@@ -67,23 +128,31 @@ class PaddedFeature(RaggedFeature):
     pads = True
 
     value: Any = 0
+    pads_left: bool = False
 
     def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter:
         backend, lists, sizes, dtype = chunk.backend, chunk.lists[member.lists.start], chunk.sizes, self.item.dtype
-        longest = backend.download(backend.longest(lists.offsets, lists.bounds))
-        # Where a width was asked for, a batch of empty rows has it too.
-        longest = np.maximum(longest, self.length_multiple > 1 or self.max_length == 1)
-        widths = -(-longest // self.length_multiple) * self.length_multiple
+        widths = self._widths(lists)
         edges = offsets_of(widths * sizes).tolist()
         cells = lists.allocate(edges[-1])
         dtypes.as_bits(cells).fill(bits_of(self.value, dtype))
-        row_widths = backend.repeat(backend.upload(widths), lists.bounds, chunk.bounds[-1])
-        lists.copy_to(cells, offsets_of(row_widths, backend.xp))
-        flat = output.split(cells, dtype, edges)
-        lengths = output.split(lists.offsets[1:] - lists.offsets[:-1], "int64", chunk.bounds)
+        row_lengths = lists.offsets[1:] - lists.offsets[:-1]
+        row_edges = offsets_of(backend.repeat(backend.upload(widths), lists.bounds, chunk.bounds[-1]), backend.xp)
+        lists.copy_to(cells, row_edges[1:] - row_lengths if self.pads_left else row_edges)
+        flat, lengths = output.split(cells, dtype, edges), output.split(row_lengths, "int64", chunk.bounds)
+        inner = [repeat(length) for length in self.item.lengths]
 
         def split(first: int, stop: int) -> list[PaddedBatch]:
-            values = map(output.reshape, flat(first, stop), sizes[first:stop], widths[first:stop].tolist())
+            values = map(output.reshape, flat(first, stop), sizes[first:stop], widths[first:stop].tolist(), *inner)
             return list(map(PaddedBatch, values, lengths(first, stop)))
 
         return split
+
+    def _widths(self, lists: ChunkLists) -> NDArray[np.int64]:
+        """Of each batch. Where a width was asked for, a batch of empty rows has it too."""
+        backend, multiple = lists.backend, self.length_multiple
+        if self.max_length and self.max_length <= multiple:  # The host then need not wait for the device.
+            return np.full(len(lists.bounds) - 1, multiple)
+        longest: NDArray[np.int64] = backend.download(backend.longest(lists.offsets, lists.bounds))
+        longest = np.maximum(longest, multiple > 1)
+        return -(-longest // multiple) * multiple

@@ -1,17 +1,20 @@
 """`Ragged`: a list of numbers for each row, end to end."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from gpu_shuffle.backends.blocks import take_vector
 from gpu_shuffle.backends.chunks import Chunk
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.base import Context, Feature, ListKind, Member, Output, Spec, Splitter
 from gpu_shuffle.columns.host_steps import Tokenize, as_numbers
 from gpu_shuffle.columns.numbers import Numbers, default_dtype, unsupported
+from gpu_shuffle.columns.shapes import list_lengths
 from gpu_shuffle.common import arrow_types, checks, dtypes
 from gpu_shuffle.common.digests import Key
 from gpu_shuffle.common.tokenizing import Tokenizer
@@ -23,18 +26,31 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def moved(values: "Tensor", indices: Iterable["Tensor"], args: Any, kwargs: Any) -> list["Tensor"]:
+    """`values.to(...)`, and then the `indices` on the same device but in their own type."""
+    values = values.to(*args, **kwargs)
+    flags = [one for one in args if isinstance(one, bool)]
+    options = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
+    return [values, *(one.to(values.device, one.dtype, *flags, **options) for one in indices)]
+
+
 class RaggedBatch(NamedTuple):
     """Row i is `values[offsets[i] : offsets[i + 1]]`."""
 
     values: "Tensor"
     offsets: "Tensor"
 
+    def to(self, *args: Any, **kwargs: Any) -> "RaggedBatch":
+        """`Tensor.to`. A `dtype` applies only to `values`."""
+        return RaggedBatch(*moved(self.values, [self.offsets], args, kwargs))
+
 
 @dataclass(frozen=True)
 class Ragged(Spec):
     """A list column as a named tuple of flat `values` and B + 1 int64 `offsets` from 0.
 
-    A null list is an empty row. With `tokenizer`, a string column becomes lists of ids.
+    A null list is an empty row, and lists of equal-length lists give `values` of shape (items, k). With
+    `tokenizer`, a string column becomes lists of ids.
     """
 
     name: str
@@ -50,6 +66,9 @@ class Ragged(Spec):
     def whole_columns(self) -> Iterable[str]:
         return [self.name] if self.dtype in dtypes.INTEGERS else []
 
+    def assumed_types(self) -> Mapping[str, pa.DataType]:
+        return {self.name: pa.large_list(pa.int64()) if self.tokenizer is None else pa.large_string()}
+
     def bind(self, scan: Scan) -> Feature:
         return RaggedFeature(self.bind_items(scan, "Ragged"))
 
@@ -64,9 +83,11 @@ class Ragged(Spec):
             raise ValueError(f"{kind}({name!r}) has a tokenizer, but the column holds {stored}. {_remedy(stored)}.")
         if not arrow_types.is_list(listed := projection.result_type(stored)):
             raise ValueError(f"{kind} takes a column of lists, but {name!r} holds {stored}. {_remedy(stored)}.")
-        if not arrow_types.is_number(listed.value_type):
+        leaf = arrow_types.innermost(listed)
+        if not arrow_types.is_number(leaf) or getattr(listed.value_type, "permutation", None):
             raise unsupported(name, stored)
-        return Numbers(projection, listed.value_type, (self.dtype or default_dtype(listed.value_type),), self.fill)
+        lengths = list_lengths(projection, listed, scan, ragged=True)
+        return Numbers(projection, leaf, (self.dtype or default_dtype(leaf),), self.fill, lengths, in_list=True)
 
 
 @dataclass(frozen=True)
@@ -76,6 +97,7 @@ class RaggedFeature(Feature):
     item: Numbers
     max_length: int | None = None
     length_multiple: int = 1
+    keeps_last: bool = False
 
     @property
     def projections(self) -> Sequence[Projection]:
@@ -83,22 +105,23 @@ class RaggedFeature(Feature):
 
     @property
     def list_kinds(self) -> Sequence[ListKind]:
-        return [ListKind(self.item.dtype)]
+        return [ListKind(self.item.dtype, self.item.lengths)]
 
     def key(self) -> Key:
-        return Key.of("ListFeature", item=self.item.key(), max_length=self.max_length)
+        name = "LastItemsFeature" if self.keeps_last and self.max_length else "ListFeature"
+        return Key.of(name, item=self.item.key(), max_length=self.max_length)
 
     def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
         offsets, items = vectors[0].offsets, vectors[0].children[0]
         if self.max_length is not None:
-            offsets, items = _truncate(context.backend, offsets, items, self.max_length)
-        return [], [Lists(self.item.encode(context, items), offsets)]
+            offsets, items = _truncate(context.backend, offsets, items, self.max_length, self.keeps_last)
+        return [], [Lists(self.item.encode(context, items).reshape(items.size, *self.item.lengths), offsets)]
 
     def list_bytes(self, scan: Scan) -> float:
         column = self.item.projection.column
         leaf = next(arrow_types.leaves(scan.type_of(column)))
         stored_item = 4 if arrow_types.is_text(leaf) or leaf.bit_width <= 32 else 8  # A token is about 4 bytes.
-        items = min(scan.row_bytes(column) / stored_item, self.max_length or math.inf)
+        items = min(scan.row_bytes(column) / stored_item, (self.max_length or math.inf) * math.prod(self.item.lengths))
         return 8 + items * dtypes.carrier(self.item.dtype).itemsize
 
     def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter:
@@ -116,15 +139,18 @@ def _remedy(type: pa.DataType) -> str:
     return "Encode it with Category" if arrow_types.is_text(type.value_type) else "Leave the tokenizer out"
 
 
-def _truncate(backend: Backend, offsets: Array, items: Vector, max_length: int) -> tuple[Array, Vector]:
-    kept = offsets_of(backend.xp.minimum(offsets[1:] - offsets[:-1], max_length), backend.xp)
+def _truncate(backend: Backend, offsets: Array, items: Vector, max_length: int, last: bool) -> tuple[Array, Vector]:
+    lengths = backend.xp.minimum(offsets[1:] - offsets[:-1], max_length)
+    kept, starts = offsets_of(lengths, backend.xp), offsets[1:] - lengths if last else offsets[:-1]
     total = int(kept[-1])
     if total == items.size:
         return offsets, items
 
     def cut(array: Array) -> Array:
         target = backend.empty(total, array.dtype)
-        backend.copy_lists(array, offsets[:-1], kept, total, target, kept)
+        backend.copy_lists(array, starts, kept, total, target, kept)
         return target
 
+    if items.values is None:
+        return kept, take_vector(backend, items, cut(backend.xp.arange(items.size, dtype=np.int64)))
     return kept, Vector(total, None if items.valid is None else cut(items.valid), cut(items.values))

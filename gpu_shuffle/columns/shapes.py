@@ -15,21 +15,30 @@ from gpu_shuffle.sources.scan import Scan
 _SAMPLE_BYTES = 1 << 18
 
 
-def list_lengths(projection: Projection, type: pa.DataType, scan: Scan) -> tuple[int, ...]:
-    """The length of each level of lists in `type`, which is what `projection` gives. Loading checks every row."""
-    lengths, level = list[int](), type
+def list_lengths(projection: Projection, type: pa.DataType, scan: Scan, *, ragged: bool = False) -> tuple[int, ...]:
+    """The length of each level of lists in `type`, which is what `projection` gives. Loading checks every row.
+
+    With `ragged`, the outermost level is left out.
+    """
+    lengths, level = list[int](), type.value_type if ragged else type
     while isinstance(level, pa.FixedSizeListType):
         lengths, level = [*lengths, level.list_size], level.value_type
     if not arrow_types.is_list(level):
         return tuple(lengths)
+    types, scan = {projection.column: scan.type_of(projection.column)}, scan.storing(projection.column)
     if not arrow_types.is_list(type.value_type) and (length := _from_remote_footers(projection, scan)):
         return (length,)
-    types = {projection.column: scan.type_of(projection.column)}
     for fragment in scan.fragments:
         for piece in fragment.read(types, _SAMPLE_BYTES):
-            found = _from_rows(projection, piece[projection.column], fragment.where)
+            array = piece[projection.column]
+            found = _from_rows(projection, array.flatten() if ragged else array, fragment.where, ragged)
             if found is not None:
                 return found
+    if ragged:
+        raise ValueError(
+            f"Column {projection.column!r} has no inner list, so their length is unknown. Write it as lists of "
+            "fixed-size lists, or leave it out with columns=."
+        )
     raise ValueError(
         f"Column {projection.column!r} has only null lists, so its width is unknown. Write it as fixed-size "
         "lists, load it with Ragged, or leave it out with columns=."
@@ -80,12 +89,12 @@ def _from_remote_footers(projection: Projection, scan: Scan) -> int | None:
     return length if not lengths and 0 < length <= SparkVectorsToLists.max_size else None
 
 
-def _from_rows(projection: Projection, array: pa.Array, where: str) -> tuple[int, ...] | None:
+def _from_rows(projection: Projection, array: pa.Array, where: str, in_list: bool) -> tuple[int, ...] | None:
     lengths: list[int] = []
     array = array.drop_null()
     if isinstance(projection.step, SparkVectorsToLists):
         array = projection.apply(array[:1], where)
-    nested = arrow_types.is_list(arrow_types.item_type(array.type))
+    nested = in_list or arrow_types.is_list(arrow_types.item_type(array.type))
     while arrow_types.is_list(array.type):
         fixed = pa.types.is_fixed_size_list(array.type)
         found = [array.type.list_size] if fixed else array.value_lengths().drop_null().unique().to_pylist()

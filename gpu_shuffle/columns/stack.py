@@ -1,15 +1,15 @@
 """`Stack`: columns side by side."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
-from gpu_shuffle.columns.base import Feature, Spec
+from gpu_shuffle.columns.base import Binder, Feature, Spec
 from gpu_shuffle.columns.category import Category
 from gpu_shuffle.columns.column import Column, DenseFeature
 from gpu_shuffle.columns.numbers import Numbers
-from gpu_shuffle.common import arrow_types, checks, dtypes
+from gpu_shuffle.common import checks, dtypes
 from gpu_shuffle.sources.scan import Scan
 
 
@@ -41,19 +41,24 @@ class Stack(Spec):
         return [spec.name for spec in self._specs() if self.dtype in dtypes.INTEGERS or spec.whole_columns()]
 
     def bind(self, scan: Scan) -> Feature:
-        items = [self._bind_item(spec, scan) for spec in self._specs()]
-        by_type = {item.dtype: item.projection.column for item in items}
+        return self.combine([bind(scan) for _, bind in self.binders()])
+
+    def binders(self) -> Sequence[Binder]:
+        return [Binder(spec.name, partial(self._bind_item, spec)) for spec in self._specs()]
+
+    def combine(self, bound: Sequence[Numbers]) -> Feature:
+        by_type = {item.dtype: item.projection.column for item in bound}
         if len(by_type) > 1:
             shown = ", ".join(f"{column!r} is {dtype}" for dtype, column in by_type.items())
             raise ValueError(f'A Stack has one type, but {shown}. Pass one, as in Stack(..., dtype="float32").')
-        return DenseFeature(tuple(items), (sum(math.prod(item.lengths) for item in items),))
+        return DenseFeature.matrix(bound)
 
     def _specs(self) -> list[Column | Category]:
         return [Column(item) if isinstance(item, str) else item for item in self.items]
 
     def _bind_item(self, spec: Column | Category, scan: Scan) -> Numbers:
         if isinstance(spec, Category):
-            if arrow_types.is_list(scan.type_of(spec.name)):
+            if spec.is_ragged(scan):
                 raise ValueError(f"Category({spec.name!r}) is ragged, so it cannot be in a Stack. Give it its own key.")
             return replace(spec.bind_codes(scan), casts=(self.dtype or "int64",), warn_if_rounded=True)
         fill = self.fill if spec.fill is None else spec.fill

@@ -52,7 +52,7 @@ class AsStored(Spec):
 class StoredFeature(Feature):
     """Its first slot is whether the row's value is present."""
 
-    object_bytes = 64  # What Python adds to each string.
+    added_row_bytes = 64  # What Python adds to each string.
 
     column: str
     type: pa.DataType

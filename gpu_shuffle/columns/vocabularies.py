@@ -1,54 +1,87 @@
-"""Counting a column's values for a vocabulary, and ranking them."""
+"""Counting columns' values for vocabularies, and ranking them."""
 
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.columns import counting
+from gpu_shuffle.backends.blocks import take_vector
+from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.protocol import Backend, Counts, HashCollisionError
 from gpu_shuffle.columns.coding import check_categorical
-from gpu_shuffle.columns.host_steps import DecimalsToIntegers
+from gpu_shuffle.columns.host_steps import as_categories
+from gpu_shuffle.columns.passes import kept_items, map_pieces
 from gpu_shuffle.common import arrow_types
-from gpu_shuffle.sources.fragments import DecodeRequest, Projection
+from gpu_shuffle.rows import Array, Vector, to_arrow
+from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.scan import Scan
 
 
-def counted_projection(scan: Scan, column: str) -> Projection:
-    type = scan.type_of(column)
-    projection = Projection(column, DecimalsToIntegers() if pa.types.is_decimal(arrow_types.item_type(type)) else None)
-    check_categorical(column, arrow_types.item_type(projection.result_type(type)))
+def counted_projection(scan: Scan, column: str, tokenizer: Any) -> Projection:
+    projection = as_categories(column, scan.type_of(column), tokenizer)
+    check_categorical(column, arrow_types.item_type(projection.result_type(scan.type_of(column))))
     return projection
 
 
 def count_values(
-    projection: Projection, scan: Scan, gpu: Backend | None, min_count: int = 1, max_size: int | None = None
-) -> pa.Table:
-    """Distinct `values` and their `counts`. Those that `ranked` would leave out may be missing."""
-    request = gpu and DecodeRequest(gpu, [projection], {projection.column: scan.type_of(projection.column)})
-    on_device = request and scan.decodes_on_device(request)
-    total = counting.most_frequent(scan, request, min_count, max_size) if request and on_device else None
-    return _counted_by_arrow(scan, projection) if total is None else total
+    projections: Sequence[Projection], scan: Scan, gpu: Backend | None, min_count: int = 1, max_size: int | None = None
+) -> list[pa.Table]:
+    """For each, distinct `values` and their `counts`. Those that `ranked` would leave out may be missing."""
+    if gpu:
+        with suppress(HashCollisionError, MemoryError):
+            return _counted(projections, scan, gpu, min_count, max_size)
+    return _counted(projections, scan, host_backend(), min_count, max_size)
 
 
-def ranked(total: pa.Table, min_count: int, max_size: int | None) -> list[Any]:
-    total = total.filter(pc.greater_equal(total["counts"], min_count))
-    ordered = total.sort_by([("counts", "descending"), ("values", "ascending")])
-    values: list[Any] = ordered["values"][:max_size].to_pylist()
-    return values
-
-
-def _counted_by_arrow(scan: Scan, projection: Projection) -> pa.Table:
-    counts: list[pa.Table] = []
-    for stored in scan.read(projection.column):
-        piece = projection.apply(getattr(stored, "storage", stored), scan.description)
-        items = piece.flatten() if arrow_types.is_list(piece.type) else piece
-        counts.append(pa.Table.from_struct_array(items.drop_null().value_counts()))
-        if sum(map(len, counts[1:])) > max(counting.MERGE_AFTER, len(counts[0])):
-            counts = [add_up(counts)]
-    return add_up(counts)
-
-
-def add_up(counts: list[pa.Table]) -> pa.Table:
+def add_up(counts: Sequence[pa.Table]) -> pa.Table:
     summed = pa.concat_tables(counts).group_by("values").aggregate([("counts", "sum")])
     return pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
+
+
+def ranked(total: pa.Table, min_count: int, max_size: int | None) -> pa.Table:
+    total = total.filter(pc.greater_equal(total["counts"], min_count))
+    return total.sort_by([("counts", "descending"), ("values", "ascending")])[:max_size]
+
+
+def _counted(
+    projections: Sequence[Projection], scan: Scan, backend: Backend, min_count: int, max_size: int | None
+) -> list[pa.Table]:
+    types = {one: one.result_type(scan.type_of(one.column)) for one in projections}
+    counters = {one: (backend.counter(), threading.Lock()) for one in projections}
+
+    def count(vectors: Mapping[Projection, Vector], where: str) -> None:
+        for projection, (counter, lock) in counters.items():
+            items = vectors[projection].children[0] if arrow_types.is_list(types[projection]) else vectors[projection]
+            items = kept_items(backend, items)
+            with lock:
+                counter.add(items)
+
+    for _ in map_pieces(scan, backend, projections, count):
+        pass
+    tables = []
+    for projection, type in types.items():
+        with backend.background():
+            items, counts = _largest(backend, counters.pop(projection)[0].total(), min_count, max_size)
+            values = to_arrow(items.map(backend.download), arrow_types.item_type(type))
+            tables.append(pa.table({"values": values, "counts": backend.download(counts)}))
+    return tables
+
+
+def _largest(backend: Backend, total: Counts, min_count: int, max_size: int | None) -> Counts:
+    """With any strings that tie with the last."""
+
+    def take(rows: Array) -> Counts:
+        return Counts(take_vector(backend, total.items, rows), total.counts[rows])
+
+    xp = backend.xp
+    if max_size and len(total.counts) > max_size:
+        min_count = max(min_count, int(xp.sort(total.counts)[-max_size]))
+    if min_count > 1:
+        total = take(xp.flatnonzero(total.counts >= min_count))
+    if max_size and len(total.counts) > max_size and total.items.values is not None:
+        by_value = xp.argsort(total.items.values)
+        total = take(by_value[xp.argsort(-total.counts[by_value], kind="stable")[:max_size]])
+    return total

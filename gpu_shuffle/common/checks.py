@@ -4,11 +4,14 @@ import difflib
 import inspect
 import numbers
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 MAX_UINT64 = 2**64 - 1
 
@@ -46,6 +49,17 @@ def column_name(name: str, value: object) -> str:
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether it is a list, a tuple, or the like from a configuration library."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def repeated(items: Sequence[T]) -> T | None:
+    """One that comes more than once, if any does."""
+    return Counter(items).most_common(1)[0][0] if len(set(items)) < len(items) else None
+
+
+def choice(name: str, value: object, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
+    return value
 
 
 def function(name: str, value: Any, *parameters: str) -> None:

@@ -2,10 +2,12 @@
 
 import array
 import copy
+import importlib
 import reprlib
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,7 @@ class Tokenizer:
     """
 
     def __init__(self, tokenizer: Any, *, whole: bool = False) -> None:
-        # Told apart by name, so that neither library is imported for nothing.
-        bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(tokenizer).__mro__}
+        bases = _bases(tokenizer)
         self._encoder: _Function | _Tokenizers | _Transformers
         if ("transformers", "PreTrainedTokenizerBase") in bases:
             self._encoder = _Transformers(tokenizer)
@@ -64,9 +65,38 @@ class Tokenizer:
                 except (TypeError, OverflowError):
                     raise _not_ids(text, row) from None
                 ends.append(len(ids))
-        present = np.asarray(texts.is_valid())
-        offsets = np.concatenate([[0], np.array([0, *ends])[np.cumsum(present)]])
-        return pa.LargeListArray.from_arrays(offsets, np.frombuffer(ids, np.int64), mask=pa.array(~present))
+        return _lists_for(texts, ends, np.frombuffer(ids, np.int64))
+
+
+class WordTokenizer:
+    """Turns a column of strings into lists of strings, by a function."""
+
+    def __init__(self, function: Any) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(
+                "Here tokenizer must be a function from a string to its words, such as str.split, got "
+                f"{reprlib.repr(function)}. For a tokenizer's own ids, use Ragged or Padded."
+            )
+        self._function = _Function(function)
+        self.fingerprint = "str.split" if function is str.split else self._function.fingerprint
+
+    def encode(self, texts: pa.Array) -> pa.Array:
+        """A `large_list<large_string>` with one row for each of `texts`; a null stays null."""
+        words, ends, count = [pa.array([], pa.large_string())], [], 0
+        for batch in _batches(texts.drop_null()):
+            found: list[str] = []
+            for text, result in zip(batch, self._function.encode(batch), strict=True):
+                row: list[Any] = list(result) if isinstance(result, list | tuple | Iterator | np.ndarray) else [None]
+                if not all(map(isinstance, row, repeat(str))):
+                    raise TypeError(
+                        f"The tokenizer gave {reprlib.repr(result)} for the text {reprlib.repr(text)}. Return a list "
+                        "of words; for a tokenizer's own ids, use Ragged or Padded."
+                    )
+                found += row
+                ends.append(count + len(found))
+            words.append(pa.array(found, pa.large_string()))
+            count += len(found)
+        return _lists_for(texts, ends, pa.concat_arrays(words))
 
 
 class _Function:
@@ -103,8 +133,7 @@ class _Tokenizers:
         self._splits_special = tokenizer.encode_special_tokens  # Neither JSON nor pickle keeps it.
         self._tokenizer, self.fingerprint = tokenizer, None
         if (saved := _saved(tokenizer)) is not None:
-            self._tokenizer = type(tokenizer).from_str(saved)
-            self._tokenizer.encode_special_tokens = self._splits_special
+            self._tokenizer = from_json(saved, self._splits_special)
             self._tokenizer.no_padding()
             if whole:
                 self._tokenizer.no_truncation()
@@ -147,11 +176,36 @@ class _Transformers:
             return self._tokenizer(texts, padding=False, truncation=False, verbose=False)["input_ids"]
 
 
+def to_json(tokenizer: Any) -> tuple[str, bool] | None:
+    """Of a tokenizer of `tokenizers` that holds no Python code, with the setting that its JSON lacks."""
+    inner = tokenizer._tokenizer if ("tokenizers", "BaseTokenizer") in _bases(tokenizer) else tokenizer
+    saved = _saved(inner) if ("tokenizers", "Tokenizer") in _bases(inner) else None
+    return None if saved is None else (saved, inner.encode_special_tokens)
+
+
+def from_json(saved: str, encode_special_tokens: bool) -> Any:
+    tokenizer = importlib.import_module("tokenizers").Tokenizer.from_str(saved)
+    tokenizer.encode_special_tokens = encode_special_tokens
+    return tokenizer
+
+
+def _bases(tokenizer: Any) -> set[tuple[str, str]]:
+    """Tokenizers are told apart by name, so that neither library is imported for nothing."""
+    return {(base.__module__.partition(".")[0], base.__name__) for base in type(tokenizer).__mro__}
+
+
 def _batches(texts: pa.Array) -> Iterator[list[str]]:
     sizes = np.cumsum(np.asarray(pc.binary_length(texts)) + _ROW_BYTES) // _BATCH_BYTES
     starts = np.flatnonzero(np.diff(sizes, prepend=-1))
     for start, count in zip(starts, np.diff(starts, append=len(texts)), strict=True):
         yield texts.slice(start, count).to_pylist()
+
+
+def _lists_for(texts: pa.Array, ends: list[int], items: Any) -> pa.Array:
+    """`ends` are those of the texts that are not null."""
+    present = np.asarray(texts.is_valid())
+    offsets = np.concatenate([[0], np.array([0, *ends])[np.cumsum(present)]])
+    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array(~present))
 
 
 def _as_list(ids: Any) -> Any:

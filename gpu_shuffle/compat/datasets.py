@@ -1,11 +1,12 @@
 """`ShufflingDataset` of ray_shuffling_data_loader. Nothing here imports torch."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from gpu_shuffle.backends.choice import Device
 from gpu_shuffle.columns.base import Spec
-from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.columns.batches import BatchColumns
 from gpu_shuffle.columns.stored import AsStored
 from gpu_shuffle.common import checks
 from gpu_shuffle.compat.advice import AdvisedStream
@@ -78,7 +79,8 @@ def dataset_runtime(
     num_reducers = checks.optional_integer("num_reducers", num_reducers, 1)
     concurrent = checks.integer("max_concurrent_epochs", max_concurrent_epochs, 1)
     scan = open_source(source, None, device.open_if_settled)
-    runtime = Runtime(scan, RowEncoder(specs(scan), scan), device, engine, sampling)
+    # A frame's types depend on whether any row has a null, so a joined table's columns are stored with the rows.
+    runtime = Runtime(scan, BatchColumns(specs(scan), replace(scan, joins=())), device, engine, sampling)
     runtime.set_reducers(num_reducers, None if concurrent == DEFAULT_CONCURRENT_EPOCHS else concurrent)
     return runtime
 

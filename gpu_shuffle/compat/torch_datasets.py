@@ -65,7 +65,7 @@ class TorchShufflingDataset(AdvisedStream, TorchStream):
         chosen = Device.choose(device)
         with self._advising():
             runtime = dataset_runtime(filenames, specs, chosen, engine, sampling, num_reducers, max_concurrent_epochs)
-        super().__init__(runtime, sampling, PairAssembler(runtime.encoder))
+        super().__init__(runtime, sampling, PairAssembler(runtime.columns))
         self.start()
 
 

@@ -84,9 +84,9 @@ class RunningEngine(ABC, Generic[T]):
         They are on the device if the rows are, and otherwise on the host.
         """
 
-    def column_scan(self, column: str) -> Scan:
+    def column_scan(self, scan: Scan, column: str) -> Scan:
         """`Engine.column_scan`, from any thread."""
-        return self.load.scan
+        return scan
 
     @abstractmethod
     def explain(self) -> list[str]:

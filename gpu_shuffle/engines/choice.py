@@ -8,19 +8,19 @@ from gpu_shuffle.engines.shared import Shared, is_read_from_disk, memory_store
 from gpu_shuffle.storage.loading import Load
 
 
-def choose_engine(load: Load) -> tuple[Engine, str]:
-    """An engine, and the reason for it."""
+def choose_engine(load: Load, side_bytes: int = 0) -> tuple[Engine, str]:
+    """An engine, and the reason for it. Joined tables take `side_bytes` of the device's memory."""
     on_cpu = load.backend.device == "cpu"
     if on_cpu and load.is_shared:
-        fits, reason = _fits_in_ram(load)
+        fits, reason = _fits_in_ram(load, side_bytes * load.sharers)
         if fits:
             return Shared(), f"this machine may have {load.sharers} ranks, and {reason}"
     else:
-        fits, reason = _fits_on_device(load)
+        fits, reason = _fits_on_device(load, side_bytes)
         if fits:
             return Resident(), reason
         if not on_cpu:
-            fits, in_ram = _fits_in_ram(load)
+            fits, in_ram = _fits_in_ram(load, 0)
             if fits:
                 return Shared(), f"{reason}, but {in_ram}"
             reason = f"{reason}, and {in_ram}"
@@ -29,9 +29,9 @@ def choose_engine(load: Load) -> tuple[Engine, str]:
     return Buckets(), reason
 
 
-def _fits_on_device(load: Load) -> tuple[bool, str]:
+def _fits_on_device(load: Load, side_bytes: int) -> tuple[bool, str]:
     device, (free, total) = load.backend.device, load.backend.memory()
-    others, still_loading = held_bytes(device)
+    others, still_loading = (held + side_bytes for held in held_bytes(device))
     memory = "this rank's share of RAM" if device == "cpu" else f"the memory of {device}"
     if 3 * (load.packed_bytes + others) >= total:
         return False, f"{_rows(load, others)} would take over a third of {memory} ({readable_bytes(total)})"
@@ -42,8 +42,9 @@ def _fits_on_device(load: Load) -> tuple[bool, str]:
     return True, f"{_rows(load, others)} take under a third of {memory} ({readable_bytes(total)})"
 
 
-def _fits_in_ram(load: Load) -> tuple[bool, str]:
-    (free, total), (others, still_loading) = load.table_memory(), held_bytes("cpu")
+def _fits_in_ram(load: Load, side_bytes: int) -> tuple[bool, str]:
+    free, total = load.table_memory()
+    others, still_loading = (held + side_bytes for held in held_bytes("cpu"))
     memory = "the machine's RAM" if load.is_shared else "this rank's share of RAM"
     if 2 * (load.packed_bytes + others) >= total:
         return False, f"{_rows(load, others)} would take over half of {memory} ({readable_bytes(total)})"
@@ -55,4 +56,4 @@ def _fits_in_ram(load: Load) -> tuple[bool, str]:
 
 def _rows(load: Load, others: int = 0) -> str:
     rows = f"the packed rows (about {readable_bytes(load.packed_bytes)})"
-    return f"{rows} and other loaders' ({readable_bytes(others)})" if others else rows
+    return f"{rows} and those of joined tables or other loaders ({readable_bytes(others)})" if others else rows

@@ -13,12 +13,13 @@ import pyarrow as pa
 
 from gpu_shuffle.backends.choice import Device, host_backend
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.columns.batches import SOURCE, BatchColumns
 from gpu_shuffle.common import checks, ranks
 from gpu_shuffle.engines.base import Engine, RunningEngine, Usage
 from gpu_shuffle.engines.buckets.engine import Buckets
 from gpu_shuffle.engines.choice import choose_engine
 from gpu_shuffle.iteration.planner import Sampling
+from gpu_shuffle.iteration.side_rows import SideLoad, SideRows
 from gpu_shuffle.rows import Array, Vector
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Projection
 from gpu_shuffle.sources.scan import Scan
@@ -36,7 +37,7 @@ class Runtime:
     def __init__(
         self,
         scan: Scan,
-        encoder: RowEncoder,
+        columns: BatchColumns,
         device: Device,
         engine: Engine | None,
         sampling: Sampling,
@@ -44,7 +45,10 @@ class Runtime:
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"engine must be None, Resident(), Shared(), Buckets(...) or Cluster(...), got {engine!r}.")
-        self.scan, self.encoder, self.device = scan, encoder, device
+        self.scan, self.columns, self.encoder, self.device = scan, columns, columns.rows, device
+        self.packed_scan = scan.narrowed(self.encoder.types)
+        """For the columns that the engine holds."""
+        self._side_load: SideLoad | None = None
         self._engine, self._sampling, self._cache_dir = engine, sampling, cache_dir
         self._reducers: tuple[int | None, int | None] = (None, None)
         self._running: RunningEngine[Any] | None = None
@@ -58,7 +62,7 @@ class Runtime:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.scan, self.encoder, self.device, self._engine, self._sampling, self._cache_dir
+        arguments = self.scan, self.columns, self.device, self._engine, self._sampling, self._cache_dir
         return Runtime, arguments, {"_reducers": self._reducers, "_closed": self._closed}
 
     @property
@@ -95,6 +99,7 @@ class Runtime:
                 return self._running
             running, self._choice = self._open()
             self._running, self._pid, self._device_name = running, os.getpid(), running.load.backend.device
+            self._side_load = SideLoad(self.columns, running.load.backend) if self.columns.tables else None
             log.info("Engine: %s", self._choice)
         with self._dropped_on_failure(running):
             running.start()
@@ -104,13 +109,20 @@ class Runtime:
         """The running engine, for the length of a pass. If it fails, the next pass gets a new one."""
         return self._dropped_on_failure(self.start())
 
+    def side_tables(self) -> list[SideRows]:
+        """Of a running engine, after waiting for them."""
+        side_load = self._side_load
+        self.check_usable()
+        return side_load.result() if side_load else []
+
     def usage(self) -> Usage:
         held, spilled = running.usage() if (running := self._running) else Usage()
+        held += side_load.nbytes if (side_load := self._side_load) else 0
         return Usage(held, self._spilled_earlier + spilled)
 
     def explain(self) -> list[str]:
         running, choice = (self._running, self._choice) if self._running else self._open()
-        scan, encoder, request = self.scan, self.encoder, running.load.request()
+        scan, encoder, request = self.packed_scan, self.encoder, running.load.request()
         on_device = [fragment.device_columns(request) for fragment in scan.fragments[:: 1 + len(scan.fragments) // 64]]
         on_host = [name for name in encoder.types if not all(names and name in (*names, ROW) for names in on_device)]
         if running.load.backend.device == "cpu":
@@ -126,6 +138,11 @@ class Runtime:
             f"Source: {scan.num_rows:,} rows in {len(scan.fragments):,} fragments of {scan.description}.",
             f"Device: {running.load.backend.device}, because {self.device.reason}. {decoding}",
             f"Rows: about {checks.readable_bytes(encoder.row_bytes)} each when packed.",
+            *(
+                f"Joined: {table.scan.num_rows:,} rows of {table.scan.description}, about "
+                f"{checks.readable_bytes(table.packed_bytes)}, stay on {running.load.backend.device}."
+                for table in self.columns.tables
+            ),
             " ".join([f"Engine: {choice}", *running.explain()]),
         ]
 
@@ -149,7 +166,11 @@ class Runtime:
             raise
 
     def _drop(self, running: RunningEngine[Any]) -> None:
+        with self._lock:
+            side_load = self._side_load if self._running is running else None
         running.close()  # Not under the lock, which the threads that it waits for may want.
+        if side_load:
+            side_load.close()
         running.load.trim()
         with self._lock:
             if self._running is running:
@@ -160,8 +181,9 @@ class Runtime:
         first_rank, sharers = True, ranks.sharers(self._sampling.world_size)
         with contextlib.suppress(ranks.UnknownRanksError):  # Loading needs no rank.
             first_rank = ranks.find(None, None).rank == 0
-        load = Load(self.scan, self.encoder, self._open_device(), self._cache_dir, first_rank, sharers)
-        engine, reason = (self._engine, "it was asked for") if self._engine else choose_engine(load)
+        load = Load(self.packed_scan, self.encoder, self._open_device(), self._cache_dir, first_rank, sharers)
+        side_bytes = sum(table.packed_bytes for table in self.columns.tables)
+        engine, reason = (self._engine, "it was asked for") if self._engine else choose_engine(load, side_bytes)
         return engine.with_reducers(*self._reducers).open(load), f"{type(engine).__name__}, because {reason}."
 
     def _open_device(self) -> Backend:
@@ -209,25 +231,38 @@ class Runtime:
 
     def _column_scan(self, column: str) -> Scan:
         self.check_usable()
+        scan = self.scan.narrowed([column])
         if running := self._running:
-            return running.column_scan(column)
-        return self._engine.column_scan(self.scan, column) if self._engine else self.scan
+            return running.column_scan(scan, column)
+        return self._engine.column_scan(scan, column) if self._engine else scan
 
     def padding(self, key: Hashable) -> int:
-        lists = {own: m.feature.length_multiple for own, m in self.encoder.members.items() if m.feature.length_multiple}
+        features = {own: column.feature for own, column in self.columns.by_key.items()}
+        lists = {own: feature.length_multiple for own, feature in features.items() if feature.length_multiple}
         if key not in lists:
             remedy = checks.suggestion(str(key), map(str, lists)) if lists else "Add one to columns=."
             raise ValueError(f"{key!r} is not the key of a Padded or Ragged column. {remedy}")
         return lists[key]
 
     def padded_keys(self) -> list[Hashable]:
-        return [key for key, member in self.encoder.members.items() if member.feature.pads]
+        return [key for key, column in self.columns.by_key.items() if column.feature.pads]
 
     def lengths(self, key: Hashable) -> Array:
-        running = self.start()
+        running, ((table, member),) = self.start(), self.columns.by_key[key].members
         own, backend = running.load.backend, self.backend()
-        lengths = running.lengths(self.encoder.members[key].lists.start)
+        index = member.lists.start
+        lengths = running.lengths(index) if table == SOURCE else self._side_lengths(own, table - 1, index)
         with own.background():
             if isinstance(lengths, np.ndarray):
                 return backend.upload(lengths)
             return lengths if backend is own else own.download(lengths)
+
+    def _side_lengths(self, own: Backend, table: int, index: int) -> Array:
+        """On the host, since the device may have no room for a number for each row."""
+        host, reference = host_backend(), self.columns.tables[table].reference
+        offsets, lookup = self.side_tables()[table].block.lists[index].offsets, reference.build_lookup(host)
+        with own.background():
+            lengths = np.diff(own.download(offsets))
+        # A key that has no row is refused when the rows are loaded.
+        rows = (reference.rows(host, lookup, keys) for keys in self.vectors(host, reference.projection))
+        return np.concatenate([lengths[some] for some in rows])

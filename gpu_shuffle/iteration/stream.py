@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
-from gpu_shuffle.common import callers, checks
+from gpu_shuffle.columns.base import warn_once
+from gpu_shuffle.common import checks
 from gpu_shuffle.common.ranks import UnknownRanksError
 from gpu_shuffle.common.threads import run_finalizer
 from gpu_shuffle.iteration import state
@@ -35,7 +36,7 @@ class BatchStream:
         self._planner = Planner(sampling, runtime)
         self._planner.check()
         self._cursor = Cursor(self._planner)
-        self._guards = Guards(sampling, runtime.scan, runtime.encoder.types)
+        self._guards = Guards(sampling, runtime.packed_scan, runtime.encoder.types)
         self._warned: set[DeferredWarning] = set()
         self._reset_process_state()
 
@@ -182,7 +183,7 @@ class BatchStream:
 
     @cached_property
     def _fingerprint(self) -> DataFingerprint:
-        return DataFingerprint.of(self._runtime.scan, self._runtime.encoder.types)
+        return DataFingerprint.of(self._runtime.packed_scan, self._runtime.encoder.types)
 
     def _identity(self) -> state.Identity:
         return state.Identity(self._sampling.seed, self.num_rows, self._sampling.order.fingerprint())
@@ -193,15 +194,8 @@ def _chunks(
 ) -> Generator[list[Any], None, None]:
     """No method, since a pass's finalizer holds this, and must not hold the loader."""
     with runtime.working() as engine:
-        yield from chunks_of_batches(engine, rank_plan, planner.upcoming, assembler, partial(_warn_once, warned))
-
-
-def _warn_once(warned: set[DeferredWarning], warnings: frozenset[DeferredWarning]) -> None:
-    new = warnings - warned
-    warned |= new
-    for kind in sorted({warning.kind for warning in new}):
-        columns = sorted(repr(warning.column) for warning in new if warning.kind == kind)
-        callers.warn(kind.format(f"column{'s' * (len(columns) > 1)} {', '.join(columns)}"))
+        warn = partial(warn_once, warned)
+        yield from chunks_of_batches(engine, runtime.side_tables(), rank_plan, planner.upcoming, assembler, warn)
 
 
 def _finalize(runtime: Runtime, planner: Planner) -> None:

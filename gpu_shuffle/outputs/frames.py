@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.chunks import SlabChunk
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.encoder import RowEncoder
 from gpu_shuffle.columns.stored import StoredFeature
@@ -16,7 +16,7 @@ _CHUNK_COLUMNS = 2048  # Over all of a chunk's frames.
 class FrameAssembler:
     """pandas DataFrames on the CPU, and cuDF's on a GPU."""
 
-    object_bytes = 0
+    added_row_bytes = 0
 
     def __init__(self, encoder: RowEncoder) -> None:
         self._members = [(m, m.feature) for m in encoder.members.values() if isinstance(m.feature, StoredFeature)]
@@ -26,7 +26,7 @@ class FrameAssembler:
     def stream(self, backend: Backend) -> None:
         """cuDF works on the default stream."""
 
-    def __call__(self, chunk: Chunk) -> list[list[Any]]:
+    def __call__(self, chunk: SlabChunk) -> list[list[Any]]:
         backend, values = chunk.backend, [one.values() for one in chunk.lists]
         first_inputs = list(accumulate((len(slot.input_widths) for slot in chunk.layout.slots), initial=0))
         # The layout is that of all the data, so a column is nullable in every batch or in none.

@@ -8,14 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpu_shuffle.backends.chunks import Chunk
+from gpu_shuffle.backends.chunks import SlabChunk
 from gpu_shuffle.backends.protocol import Backend
-from gpu_shuffle.columns.base import Splitter
-from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.columns.base import Gathered, Splitter
+from gpu_shuffle.columns.batches import SOURCE, BatchColumn, BatchColumns
 from gpu_shuffle.rows import Array
 
 _OBJECTS_AT_ONCE = 512  # Python looks for garbage after every 700 new objects.
 _MIN_AT_ONCE = 8
+
+
+def as_tensor(array: Array, dtype: str) -> torch.Tensor:
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)  # type: ignore[attr-defined]
+    return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
+
+
+def current_stream(backend: Backend) -> Any:
+    return None if backend.device == "cpu" else torch.cuda.current_stream(backend.device)
 
 
 class TensorAssembler:
@@ -27,25 +36,26 @@ class TensorAssembler:
     max_batches = 2048
     reshape: Any = staticmethod(torch.Tensor.view)
 
-    def __init__(self, encoder: RowEncoder) -> None:
-        self._keys: list[Hashable] = list(encoder.members)
-        self._members = list(encoder.members.values())
-        objects = 1 + sum(member.feature.tensors for member in self._members)
+    def __init__(self, columns: BatchColumns) -> None:
+        self._keys: list[Hashable] = list(columns.by_key)
+        self._columns = list(columns.by_key.values())
+        self._slots = [column.members[0][1].slots.start for column in self._columns]
+        objects = 1 + sum(column.feature.tensors for column in self._columns)
         self._at_once = max(_MIN_AT_ONCE, _OBJECTS_AT_ONCE // objects)
-        self.object_bytes = sum(member.feature.object_bytes for member in self._members)
+        self.added_row_bytes = sum(column.feature.added_row_bytes for column in self._columns)
 
     def split(self, array: Array, dtype: str, bounds: list[int]) -> Splitter:
         return _Batches(array, dtype, bounds)
 
     def stream(self, backend: Backend) -> Any:
-        return None if backend.device == "cpu" else torch.cuda.current_stream(backend.device)
+        return current_stream(backend)
 
-    def __call__(self, chunk: Chunk) -> Iterable[list[Any]]:
+    def __call__(self, chunk: SlabChunk) -> Iterable[list[Any]]:
         count, rows = len(chunk.sizes), chunk.bounds[-1]
         # Batches are ordinary tensors, even if this thread happens to be validating.
         with torch.inference_mode(False):
-            others = [member.feature.assemble(chunk, member, self) for member in self._members]
-            plain = {member.slots.start for member, other in zip(self._members, others, strict=True) if other is None}
+            others = [self._assemble(column, chunk) for column in self._columns]
+            plain = {slot for slot, other in zip(self._slots, others, strict=True) if other is None}
             groups = {
                 group.slots: _Batches(group.view(chunk.slab, rows), group.dtype, chunk.bounds)
                 for group in chunk.layout.groups
@@ -55,6 +65,13 @@ class TensorAssembler:
         batches = (self._cut(groups, others, first, min(count, first + self._at_once)) for first in firsts)
         return list(batches) if len(firsts) == 1 else batches  # A few large batches need not wait for the trainer.
 
+    def _assemble(self, column: BatchColumn, chunk: SlabChunk) -> Splitter | None:
+        (table, member), *others = column.members
+        if table == SOURCE and not others:
+            return column.feature.assemble(chunk, member, self)
+        chunks = chunk, *chunk.joined
+        return column.feature.assemble_joined([Gathered(chunks[table], one) for table, one in column.members], self)
+
     def _cut(
         self, groups: dict[tuple[int, ...], "_Batches"], others: list[Splitter | None], first: int, stop: int
     ) -> list[Any]:
@@ -62,8 +79,8 @@ class TensorAssembler:
         with torch.inference_mode(False):
             for slots, tensors in groups.items():
                 by_slot.update(zip(slots, tensors.of_each_slot(first, stop, len(slots)), strict=True))
-            pairs = zip(self._members, others, strict=True)
-            return self._join([cut(first, stop) if cut else by_slot[member.slots.start] for member, cut in pairs])
+            pairs = zip(self._slots, others, strict=True)
+            return self._join([cut(first, stop) if cut else by_slot[slot] for slot, cut in pairs])
 
     def _join(self, columns: list[Sequence[Any]]) -> list[Any]:
         """From each key's value in each batch to the batches."""
@@ -81,9 +98,7 @@ class _Batches:
     """An array of one or more slots, end to end, in each of which batch i starts at `bounds[i]`."""
 
     def __init__(self, array: Array, dtype: str, bounds: list[int]) -> None:
-        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)  # type: ignore[attr-defined]
-        self._tensor = tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
-        self._bounds = bounds
+        self._tensor, self._bounds = as_tensor(array, dtype), bounds
 
     def __call__(self, first: int, stop: int) -> Sequence[torch.Tensor]:
         return self.of_each_slot(first, stop, 1)[0]

@@ -31,6 +31,13 @@ class Vector:
         for child in self.children:
             yield from child.arrays()
 
+    def present(self, xp: Any) -> Array | None:
+        """`valid`, with NaN counted as null."""
+        if self.values is None or self.values.dtype.kind != "f":
+            return self.valid
+        numbers = ~xp.isnan(self.values)
+        return numbers if self.valid is None else numbers & self.valid
+
     def map(self, function: Callable[[Array], Array]) -> "Vector":
         valid, values, offsets = (
             None if array is None else function(array) for array in (self.valid, self.values, self.offsets)

@@ -1,7 +1,7 @@
 """Fragments: rows that are stored together, and that decode themselves for a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -191,6 +191,14 @@ class Fragment(ABC):
     def release(self) -> None:  # noqa: B027 - Most hold nothing.
         """Free what it holds in other processes."""
 
+    def narrowed(self, names: Collection[str]) -> "Fragment":
+        """The same rows, as they are best decoded if no other columns are wanted."""
+        return self
+
+    def for_workers(self, names: Collection[str]) -> "Fragment":
+        """The same rows, as they are sent to another machine that wants those columns."""
+        return self
+
     @classmethod
     def joined(cls, neighbours: Sequence[Self], request: DecodeRequest) -> Iterable[Decodable]:
         """The same rows, in the units that are best decoded at once."""
@@ -210,6 +218,10 @@ class Fragment(ABC):
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
         return copy
+
+    def place(self) -> dict[str, Any]:
+        """Where it lies in its scan and which rows it keeps, for `replace` on another that has the same rows."""
+        return {name: vars(self)[name] for name in ("first_row", "selection", "num_rows") if name in vars(self)}
 
     def mask(self, first: int, count: int, backend: Backend | None = None) -> Array:
         """Which of a run of the stored rows are selected, on the host or on a back end's device."""
@@ -241,7 +253,7 @@ class Fragment(ABC):
     def read(self, types: Types, max_bytes: int = PIECE_BYTES) -> Iterator[dict[str, pa.Array]]:
         """Non-empty pieces of about `max_bytes` at most, with exactly the selected rows."""
         max_rows, done = max(1, int(max_bytes / self.row_bytes(types))), 0
-        for count, piece in self._read_numbered(list(types), max_rows):
+        for count, piece in self.read_numbered(list(types), max_rows):
             if done + count > self.stored_rows:
                 raise self._miscounted(f"at least {done + count:,}")
             arrays = {name: conform(piece[name], type, name, self.where) for name, type in types.items()}
@@ -254,7 +266,8 @@ class Fragment(ABC):
         if done != self.stored_rows:
             raise self._miscounted(f"{done:,}")
 
-    def _read_numbered(self, names: list[str], max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
+    def read_numbered(self, names: list[str], max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
+        """`read_stored` for any of a scan's columns, with each piece's rows."""
         added = dict.fromkeys(name for name in names if name == ROW or self.lacks(name))
         stored, first = [name for name in names if name not in added], self.first_row
         for count, piece in counted(self.read_stored, stored, self.stored_rows, max_rows):

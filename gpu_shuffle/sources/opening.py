@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpu_shuffle import sources
-from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
 from gpu_shuffle.sources.files import urls
 from gpu_shuffle.sources.files.listing import FileSource, check_paths, list_files
 from gpu_shuffle.sources.parquet.source import Parquet
-from gpu_shuffle.sources.scan import Scan, Source
+from gpu_shuffle.sources.scan import OpenGpu, Scan, Source
 from gpu_shuffle.sources.text.decoding import COMPRESSED_SUFFIXES
 
 T = TypeVar("T")
 
 
-def open_source(source: Any, cache_dir: Path | None = None, gpu: Callable[[], Backend | None] = lambda: None) -> Scan:
+def open_source(source: Any, cache_dir: Path | None = None, gpu: OpenGpu = lambda: None) -> Scan:
     return _with_source(source, lambda found: _with_rows(found.open_for(gpu, cache_dir)))
 
 

@@ -2,22 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
+from gpu_shuffle.sources.fields import field_names, find_field, ray_tensor_shape, resolve
 from gpu_shuffle.sources.fragments import PIECE_BYTES, ROW, Decodable, DecodeRequest, Fragment, Piece
-from gpu_shuffle.sources.schemas import find_field, ray_tensor_shape, reconcile, resolve
+from gpu_shuffle.sources.schemas import reconcile
 from gpu_shuffle.sources.statistics import Statistics, combined
+
+if TYPE_CHECKING:
+    from gpu_shuffle.sources.derived.joins import JoinedTable
+
+OpenGpu: TypeAlias = Callable[[], Backend | None]
+"""Gives the GPU on which a source may choose its rows, if there is one."""
 
 _SAMPLED_ROWS = 32
 
@@ -39,21 +46,23 @@ class Scan:
     """Whether the rows are in a GPU's memory already."""
     shared: bool = False
     """Whether other scans have the same fragments."""
-    splits: tuple[tuple[int, int, int], ...] = ()
-    """For each `split` that chose its rows, the seed and the range of draws."""
+    splits: tuple[tuple[int | str, ...], ...] = ()
+    """For each `split` that chose its rows, the seed, the range of draws, and any column that it went by."""
     excluded: Sequence[tuple[str, pa.Schema]] = ()
     """If a filter has left files out, the schemas of all, theirs included."""
     whole: frozenset[str] = frozenset()
     """Columns that are read as integers, though some files hold them as floats."""
     numbers_in_text: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """Columns inferred to be text in which a value alone would be an integer or a bool, each with where one is."""
+    joins: tuple["JoinedTable", ...] = field(default=(), kw_only=True)
+    """The tables that some columns come from. The fragments give those columns too, as copies."""
 
     @cached_property
     def num_rows(self) -> int:
         return sum(fragment.num_rows for fragment in self.fragments)
 
     def stored_types(self, name: str) -> list[tuple[str, pa.DataType]]:
-        """A column's type in each schema. "a.b" names a struct's field. Where it is missing, it is null."""
+        """A column's type in each schema. Where it is missing, it is null."""
         found = [(where, resolve(schema, name, where)) for where, schema in self.schemas]
         present = [(where, type) for where, type in found if type is not None]
         if name == ROW:
@@ -91,6 +100,18 @@ class Scan:
 
     def as_whole(self, names: Iterable[str]) -> "Scan":
         return replace(self, whole=frozenset(names))
+
+    def narrowed(self, names: Collection[str]) -> "Scan":
+        """The same rows, as they are best decoded if no other columns are wanted."""
+        return (
+            replace(self, fragments=[one.narrowed(names) for one in self.fragments], joins=()) if self.joins else self
+        )
+
+    def storing(self, name: str) -> "Scan":
+        """The rows that have a column's values: these, or a joined table's."""
+        return next((table.scan.storing(name) for table in self.joins if table.has(name)), None) or self.narrowed(
+            [name]
+        )
 
     def read(self, name: str, max_bytes: int = PIECE_BYTES) -> Iterator[pa.Array]:
         types = {name: self.type_of(name)}
@@ -153,7 +174,7 @@ class Scan:
     def _all_names(self) -> Iterator[str]:
         for _, schema in self.schemas:
             for column in schema:
-                yield from (column.name, *(child.name for child in column.flatten()))
+                yield from (column.name, *field_names(column))
 
 
 class Source(ABC):
@@ -176,7 +197,7 @@ class Source(ABC):
         """What needs rows to be read is left for whoever has a `cache_dir`."""
         return self if self.reads_rows_to_open else self.open()
 
-    def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
+    def open_for(self, gpu: OpenGpu, cache_dir: Path | None) -> Scan:
         """`open`, for a source that may choose its rows on the GPU that `gpu` gives."""
         return self.open(cache_dir)
 

@@ -1,72 +1,16 @@
-"""Finding a column in schemas that differ from file to file, and one type for all its values."""
+"""One type for all of a column's values, in schemas that differ from file to file."""
 
-import json
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_shuffle.common import arrow_types, callers
-from gpu_shuffle.rows import offsets_of
+from gpu_shuffle.common import arrow_types
+from gpu_shuffle.sources.fields import with_items
 
 _types = pa.types
-_RAY_TENSORS = b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"
-
-
-def field_path(schema: pa.Schema, name: str) -> list[str]:
-    """A column that is literally called "a.b" wins over field b of struct a."""
-    return [name] if _field_indices(schema, name) else name.split(".")
-
-
-def _field_indices(parent: pa.Schema | pa.StructType, name: str) -> list[int]:
-    try:
-        return list(parent.get_all_field_indices(name))
-    except UnicodeEncodeError:  # Arrow's names are UTF-8, so no column has this one.
-        return []
-
-
-def resolve(schema: pa.Schema, name: str, where: str) -> pa.DataType | None:
-    field = find_field(schema, name, where)
-    return None if field is None else field.type
-
-
-def find_field(schema: pa.Schema, name: str, where: str) -> pa.Field | None:
-    parent: pa.Schema | pa.DataType = schema
-    for step in field_path(schema, name):
-        indices = _field_indices(parent, step) if isinstance(parent, pa.Schema | pa.StructType) else []
-        if len(indices) > 1:
-            raise ValueError(f"{where} has {len(indices)} columns named {name!r}. Rename all but one.")
-        if not indices:
-            return None
-        field = parent.field(indices[0])
-        parent = field.type
-    return field
-
-
-def ray_tensor_shape(field: pa.Field, where: str) -> tuple[int, ...] | None:
-    """Ray Data stores a tensor as a flat list, with its shape in an extension type that Arrow knows only with Ray."""
-    if getattr(field.type, "extension_name", "").encode() in _RAY_TENSORS:
-        return tuple(field.type.shape)
-    metadata = field.metadata or {}
-    if metadata.get(b"ARROW:extension:name") not in _RAY_TENSORS:
-        return None
-    try:
-        return tuple(map(operator.index, json.loads(metadata[b"ARROW:extension:metadata"])))
-    except (KeyError, ValueError, TypeError):  # Some releases of Ray pickle it, and a file's code is never run.
-        callers.warn(f"The shape of Ray's tensor column {field.name!r} in {where} is not JSON, so its rows come flat.")
-        return None
-
-
-def pick(batch: pa.RecordBatch, paths: Mapping[str, Sequence[str]]) -> dict[str, pa.Array]:
-    """The columns and struct fields at some `field_path`s. A null struct makes its fields null."""
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    return {
-        name: columns[path[0]] if len(path) == 1 else pc.struct_field(columns[path[0]], list(path[1:]))
-        for name, path in paths.items()
-    }
 
 
 def reconcile(
@@ -91,7 +35,7 @@ def reconcile(
     for type in excluded:
         with suppress(TypeError, ValueError):
             common = _join(common, arrow_types.plain(type), None)
-    return _without_null_type(common)
+    return without_null_type(common)
 
 
 def conform(array: pa.Array, type: pa.DataType, name: str, where: str) -> pa.Array:
@@ -128,11 +72,7 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         fields = [_cast(array.field(field.name), field.type) for field in type]
         return pa.StructArray.from_arrays(fields, fields=list(type), mask=nulls)
     if _types.is_large_list(type):
-        if _types.is_map(array.type):
-            entries = array.values.type
-            array = array.view(pa.list_(pa.field("entries", entries, nullable=False)))
-        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
-        return pa.LargeListArray.from_arrays(offsets, _cast(array.flatten(), type.value_type), type, mask=nulls)
+        return with_items(array, lambda items: _cast(items, type.value_type))
     if _types.is_fixed_size_list(type):
         items = array.values.slice(array.offset * type.list_size, len(array) * type.list_size)
         return pa.FixedSizeListArray.from_arrays(_cast(items, type.value_type), type=type, mask=nulls)
@@ -175,6 +115,6 @@ def _join(a: pa.DataType, b: pa.DataType, mixed: pa.DataType | None) -> pa.DataT
     raise TypeError
 
 
-def _without_null_type(type: pa.DataType) -> pa.DataType:
+def without_null_type(type: pa.DataType) -> pa.DataType:
     """A column of nothing but nulls is read as floats, which can say so."""
-    return pa.float64() if _types.is_null(type) else arrow_types.map_children(type, _without_null_type)
+    return pa.float64() if _types.is_null(type) else arrow_types.map_children(type, without_null_type)

@@ -23,7 +23,7 @@ def test_bench_delivers_every_row_of_each_epoch(result, tmp_path, device, option
 
 
 def test_bench_in_words(command, tmp_path):
-    _, out, _ = command("bench", data.write(tmp_path, {"a": [1, 2], "b": [[{"x": 1}]] * 2}), "--epochs", 1)
+    _, out, _ = command("bench", data.write(tmp_path, {"a": [1, 2], "b": [[[1], [1, 2]]] * 2}), "--epochs", 1)
     assert "Left out (see inspect): b." in out
     assert "rows a second loading included" in out
 

@@ -173,8 +173,7 @@ def test_large_vocabularies(load, device, size, type):
     assert load(pa.array(places * 7919).cast(type), spec).tolist() == np.where(places < size, places + 1, 0).tolist()
 
 
-def test_a_vocabulary_is_by_count_then_value(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_shuffle.columns.counting.MERGE_AFTER", 1)
+def test_a_vocabulary_is_by_count_then_value(tmp_path):
     words = ["c", "b", None, "a", "b", "c", "d", "c"]
     source = data.write(tmp_path, {"word": words, "lists": [[w, w] for w in words]}, files=4)
     assert gs.vocabulary(source, "word") == gs.vocabulary(source, "lists") == ["c", "b", "a", "d"]

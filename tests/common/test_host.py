@@ -59,7 +59,7 @@ def test_the_engine_follows_the_memory_that_all_loaders_and_ranks_take(system_fi
     with gs.Loader(source, 100, device="cpu") as first, gs.Loader(source, 100, device="cpu") as second:
         first.start()
         assert "Engine: Resident, because" in first.explain()
-        assert "Engine: Buckets, because the packed rows (about 800 kB) and other loaders'" in second.explain()
+        assert "Engine: Buckets, because the packed rows (about 800 kB) and those of joined" in second.explain()
         assert data.batches(first) == data.batches(second)
     assert "Engine: Resident" in gs.Loader(source, 100, device="cpu").explain()
     system_files({"cgroup/job/memory.current": 3_500_000})

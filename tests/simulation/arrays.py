@@ -275,8 +275,9 @@ for _name in ("all", "any", "argmax", "argmin", "cumsum", "max", "min", "sum"):
 # Each function, and the keywords that it may be given.
 KEYWORDS = {
     **dict.fromkeys(("floor", "isfinite", "isinf", "isnan", "maximum", "minimum", "where"), ()),
-    **dict.fromkeys(("argsort", "count_nonzero", "diff", "flatnonzero", "sort", "unique"), ()),
+    **dict.fromkeys(("count_nonzero", "diff", "flatnonzero", "sort", "unique"), ()),
     **dict.fromkeys(("arange", "cumsum", "full", "ones", "zeros"), ("dtype",)),
+    "argsort": ("kind",),
     "ceil": (),
     "bincount": ("minlength",),
     "concatenate": ("axis",),

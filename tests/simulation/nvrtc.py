@@ -10,7 +10,8 @@ from typing import NamedTuple
 from cuda.bindings import nvrtc
 
 from gpu_shuffle.backends.cuda import generated, jit
-from gpu_shuffle.columns.encoder import RowEncoder, specs_of
+from gpu_shuffle.columns.batches import BatchColumns
+from gpu_shuffle.columns.encoder import specs_of
 from gpu_shuffle.sources.opening import open_source
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
@@ -67,7 +68,7 @@ def compile_kernels(architecture, source=None):
 def generated_for(source, columns=None):
     """The gather of a loader of `source` under `Shuffle`, for sm_90."""
     scan = open_source(source)
-    layout = RowEncoder(specs_of(columns, scan), scan).guess
+    layout = BatchColumns(specs_of(columns or scan.names), scan).rows.guess
     return compile_kernels("sm_90", jit.source(generated.gather_for(layout, computed=True).source))
 
 

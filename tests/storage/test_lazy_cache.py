@@ -150,7 +150,7 @@ def test_filters_and_splits_come_from_the_cache(source, cache, device, decodes, 
     assert load(rows(), cache, device=device) == expected
     decodes.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(splits, "_drawn", None)
+        patch.setattr(splits, "as_array", None)
         assert load(rows(), cache, device=device) == expected
     assert not decodes
     assert load(rows(), cache, device=device, columns=["_row"]) == other

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.blocks import as_array
+from gpu_shuffle.backends.blocks import as_array, slab_array
 from gpu_shuffle.backends.cpu import (
+    counts,
     dictionaries,
     digests,
     draws,
     frames,
     gathering,
     indices,
+    jagged,
     lists,
     memory,
     packing,
@@ -26,6 +29,7 @@ from gpu_shuffle.backends.permutation import RowNumbers
 from gpu_shuffle.common import host
 from gpu_shuffle.rows import Block, Layout
 from gpu_shuffle.rows.arrow import release_host_memory
+from gpu_shuffle.rows.jagged import KeyedRows, KeyMajor
 
 _MAX_DECODE_THREADS = 16
 _MAX_GATHER_THREADS = 4  # Beyond this the trainer's cores are worth more than further gathering.
@@ -117,3 +121,9 @@ class CpuBackend:
         taken = self.slab(len(rows) * words.shape[1] * 8).view(np.uint64).reshape(len(rows), words.shape[1])
         gathering.take_rows(words, rows, taken)
         return taken
+
+    def counter(self) -> counts.HashCounter:
+        return counts.HashCounter()
+
+    def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
+        return jagged.key_major(partial(slab_array, self), tables, bounds)

@@ -36,15 +36,15 @@ def cast_to_float(values: NDArray[Any], source: str, target: str) -> NDArray[Any
 
 def hash_items(items: Vector) -> NDArray[np.uint64]:
     hashes = np.empty(items.size, np.uint64)
-    _hash_items(*_addresses(items), items.size, address(hashes))
+    _hash_items(*addresses_of(items), items.size, address(hashes))
     return hashes
 
 
 def look_up(lookup: Lookup, items: Vector, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     codes = np.empty(items.size, np.int64)
     table = map(address, (lookup.directory, lookup.hashes, lookup.places))
-    wanted = *_addresses(items), address(hashes), items.size
-    _look_up(lookup.shift, *table, *_addresses(lookup.items), *wanted, address(codes))
+    wanted = *addresses_of(items), address(hashes), items.size
+    _look_up(lookup.shift, *table, *addresses_of(lookup.items), *wanted, address(codes))
     return codes
 
 
@@ -57,7 +57,7 @@ def unpack_mask(mask: NDArray[np.uint8], first: int, count: int) -> NDArray[np.b
     return bits[first % 8 :][:count].view(np.bool_)
 
 
-def _addresses(items: Vector) -> tuple[int, int]:
+def addresses_of(items: Vector) -> tuple[int, int]:
     """Of the bytes and of their offsets; integers have no offsets."""
     if items.offsets is None:
         return address(np.asarray(items.values)), 0

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from gpu_shuffle.backends.blocks import as_array, fitting_layout
-from gpu_shuffle.backends.cuda import dictionaries, digests, draws, indices, libraries, lists, values
+from gpu_shuffle.backends.cuda import counts, dictionaries, digests, draws, indices, jagged, libraries, lists, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
 from gpu_shuffle.backends.cuda import runs as run_kernels
 from gpu_shuffle.backends.cuda.host_rows import PinnedRows
@@ -24,6 +24,7 @@ from gpu_shuffle.backends.protocol import HostRows, ParquetDecoder
 from gpu_shuffle.common import host
 from gpu_shuffle.rows import Array, Block, Layout, Vector
 from gpu_shuffle.rows.arrow import release_host_memory
+from gpu_shuffle.rows.jagged import KeyedRows, KeyMajor
 
 _MAX_DECODE_THREADS = 8
 
@@ -131,6 +132,12 @@ class CudaBackend:
         taken = self.empty((len(rows), words.shape[1]), np.uint64)
         row_kernels.take_rows(words, rows, taken)
         return taken
+
+    def counter(self) -> counts.SortingCounter:
+        return counts.SortingCounter(self)
+
+    def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
+        return jagged.key_major(self, tables, bounds)
 
     def to_frame(self, columns: Mapping[str, Vector], schema: pa.Schema, categories: Mapping[str, Any]) -> Any:
         return _frames().to_frame(self, columns, schema, categories)

@@ -23,26 +23,26 @@ def list_offsets(offsets: Array, rows: Array) -> tuple[Array, Array]:
 def copy_lists(source: Array, starts: Array, offsets: Array, total: int, target: Array, targets: Array) -> None:
     item_units = math.prod(source.shape[1:])
     arrays = source, starts, offsets, len(starts), target, targets
-    launch("copy_lists", _threads(total * item_units), *arrays, item_units, source.itemsize)
+    launch("copy_lists", tile_threads(total * item_units), *arrays, item_units, source.itemsize)
 
 
 def batch_offsets(offsets: Array, bounds: Array) -> Array:
     rebased = cp.empty(len(offsets) + len(bounds) - 2, np.int64)
-    launch("batch_offsets", _threads(len(offsets)), offsets, bounds, len(bounds) - 1, rebased)
+    launch("batch_offsets", tile_threads(len(offsets)), offsets, bounds, len(bounds) - 1, rebased)
     return rebased
 
 
 def longest(offsets: Array, bounds: Array) -> Array:
     lengths = cp.zeros(len(bounds) - 1, np.int64)
-    launch("longest", _threads(len(offsets)), offsets, bounds, len(lengths), lengths)
+    launch("longest", tile_threads(len(offsets)), offsets, bounds, len(lengths), lengths)
     return lengths
 
 
 def repeat(values: Array, bounds: Array, total: int) -> Array:
     repeated = cp.empty(total, np.int64)
-    launch("repeat", _threads(total), values, bounds, len(values), repeated)
+    launch("repeat", tile_threads(total), values, bounds, len(values), repeated)
     return repeated
 
 
-def _threads(elements: int) -> int:
+def tile_threads(elements: int) -> int:
     return -(-elements // _TILE) * _WARP

@@ -1,8 +1,8 @@
-"""Passes over one column, on the workers."""
+"""Passes over some columns, on the workers."""
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -33,13 +33,15 @@ def read_on_workers(cluster: ClusterClient, scan: Scan, column: str, stop: Stop)
     if column == ROW or _is_in_this_process(scan):
         return scan
     fragments: list[Fragment] = list(scan.fragments)
-    for placed in _run(cluster, scan, column, "column", partial(_read, column, scan.type_of(column)), stop):
+    for placed in _run(cluster, scan, [column], "column", partial(_read, column, scan.type_of(column)), stop):
         for index, pieces in zip(placed.part.fragments, placed.result, strict=True):
             fragments[index] = TableSlice(pa.table({column: pa.chunked_array(pieces)}), fragments[index].where)
     return replace(scan, fragments=fragments)
 
 
-def try_on_workers(client: Any, scan: Scan, column: str, function: Callable[[Scan, Backend | None], T]) -> list[T]:
+def try_on_workers(
+    client: Any, scan: Scan, columns: Sequence[str], function: Callable[[Scan, Backend | None], T]
+) -> list[T]:
     """`function` of each part of the scan and its worker's GPU. Empty if this process had better read the rows itself.
 
     The client is only the default one, whose workers may be there for something else.
@@ -50,7 +52,7 @@ def try_on_workers(client: Any, scan: Scan, column: str, function: Callable[[Sca
         with closing(ClusterClient(client)) as cluster:
             if not cluster.workers(NEVER):
                 return []
-            parts = _run(cluster, scan, column, "count", partial(_with_gpu, function), NEVER, patience())
+            parts = _run(cluster, scan, columns, "count", partial(_with_gpu, function), NEVER, patience())
             return [placed.result for placed in parts]
     except ValueError:  # The rows are at fault.
         raise
@@ -62,14 +64,14 @@ def try_on_workers(client: Any, scan: Scan, column: str, function: Callable[[Sca
 def _run(
     cluster: ClusterClient,
     scan: Scan,
-    column: str,
+    columns: Sequence[str],
     kind: str,
     function: PartFunction,
     stop: Stop,
     seconds: float = math.inf,
 ) -> list[Placed]:
     data = pickled(function)
-    job = Job(kind, digest_bytes(data), data, {column: scan.type_of(column)}, start_seconds=seconds)
+    job = Job(kind, digest_bytes(data), data, {name: scan.type_of(name) for name in columns}, start_seconds=seconds)
     spread = Spread(cluster, scan, job, stop)
     try:
         return spread.finished()

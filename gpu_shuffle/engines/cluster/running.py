@@ -54,9 +54,9 @@ class RunningCluster(Scheduler[Fetcher]):
     def lengths(self, index: int) -> NDArray[np.int64]:
         return self.start().result().lengths(index, self._stop)
 
-    def column_scan(self, column: str) -> Scan:
+    def column_scan(self, scan: Scan, column: str) -> Scan:
         self.start()
-        return read_on_workers(self._cluster, self.load.scan, column, self._stop)
+        return read_on_workers(self._cluster, scan, column, self._stop)
 
     def explain(self) -> list[str]:
         size, epochs = readable_bytes(self.usage().held or self.load.packed_bytes), self._settings.max_concurrent_epochs

@@ -153,7 +153,7 @@ class Spread:
         return digest(source, [(run.start, run.stop) for run in part.rows.runs])
 
     def _fragments(self, part: Part) -> list[Fragment]:
-        return [self._scan.fragments[index] for index in part.fragments]
+        return [self._scan.fragments[index].for_workers(self._job.types) for index in part.fragments]
 
     def _finish(self) -> list[Placed]:
         cluster, placed = self._cluster, self._placed

@@ -2,40 +2,55 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpu_shuffle.backends.blocks import as_array
 from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.lookups import as_keys
 from gpu_shuffle.backends.permutation import Permutation, Runs
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.sources.fragments import Fragment
+from gpu_shuffle.rows import Array, Vector
+from gpu_shuffle.sources.fragments import DecodeRequest, Fragment
+from gpu_shuffle.sources.keys import key_projection, key_type, null_key
 from gpu_shuffle.sources.opening import open_source, open_unless_costly
-from gpu_shuffle.sources.scan import Scan, Source
+from gpu_shuffle.sources.scan import OpenGpu, Scan, Source
 from gpu_shuffle.sources.selection_cache import selected
 
 _STEP = 1 << 20
+_DRAWS = 1 << 53
+
+_Chooser: TypeAlias = Callable[[Fragment, Backend], Iterator[Array]]
+"""Whether each of a fragment's rows is in the part, a run at a time."""
 
 
-def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> list[Source]:
-    """Disjoint random sources that together hold every row, for training, validation and test.
+def split(source: Any, fractions: Sequence[float], *, seed: int = 0, by: str | None = None) -> list[Source]:
+    """Disjoint random sources that together hold every row, in the source's order, for training, validation and test.
 
-    Each has its fraction of the rows, rounded by largest remainder, in the source's order. Which rows
-    go where depends only on `seed`, `fractions` and the number of rows.
+    Each has its fraction of the rows, rounded by largest remainder. Which rows go where depends only on `seed`,
+    `fractions` and the number of rows.
+
+    With `by`, a hash of that column's value chooses a row's part. A value is then in one part only, and added data
+    moves no row; the sizes are approximate.
     """
     seed = checks.integer("seed", seed, 0, checks.MAX_UINT64)
+    by = None if by is None else checks.column_name("by", by)
     whole = _Whole(open_unless_costly(source), _shares(fractions))
     if isinstance(whole.source, Scan):
-        whole.draws(whole.source)
-    return [_Split(whole, seed, part) for part in range(len(whole.shares))]
+        if by is None:
+            whole.draws(whole.source)
+        else:
+            key_type(whole.source, by, "split")
+    parts = range(len(whole.shares))
+    return [_Split(whole, seed, part) if by is None else _SplitByKey(whole, seed, part, by) for part in parts]
 
 
 @dataclass
@@ -83,38 +98,82 @@ class _Split(Source):
     def open(self, cache_dir: Path | None = None) -> Scan:
         return self.open_for(lambda: None, cache_dir)
 
-    def open_for(self, gpu: Callable[[], Backend | None], cache_dir: Path | None) -> Scan:
+    def open_for(self, gpu: OpenGpu, cache_dir: Path | None) -> Scan:
         scan, backend = self._whole.open(cache_dir), gpu()
+        settings, choose = self._chooser(scan)
+
+        def draw(fragment: Fragment, gpu: Backend | None = None) -> Fragment:
+            gpu = gpu if gpu and fragment.decodes_on(gpu) else None
+            backend = gpu or host_backend()
+            kept = list(choose(fragment, backend))
+            with backend.background():
+                return fragment.keep(backend.xp.concatenate(kept), gpu)
+
+        def draw_all() -> list[Fragment]:
+            return [drawn for fragment in scan.fragments if (drawn := draw(fragment, backend)).num_rows]
+
+        identity = scan.identity and digest(scan.identity, "split", *settings)
+        if not (fragments := selected(cache_dir, identity, scan.fragments, draw_all, draw)):
+            raise ValueError(
+                f"There are no rows in {self._description(scan)}, since too few values differ. Use a larger fraction, "
+                "or split by another column."
+            )
+        return replace(
+            scan,
+            description=self._description(scan),
+            shared=True,
+            splits=(*scan.splits, settings),
+            fragments=fragments,
+            identity=identity,
+        )
+
+    def _chooser(self, scan: Scan) -> tuple[tuple[int | str, ...], _Chooser]:
+        """With all that decides its choice."""
         draws = self._whole.draws(scan)[self._part]
         permutation = Permutation.keyed(scan.num_rows, self._seed, 0, "split")
         starts = accumulate((fragment.num_rows for fragment in scan.fragments), initial=0)
         firsts = {fragment.first_row: first for fragment, first in zip(scan.fragments, starts, strict=False)}
 
-        def draw(fragment: Fragment, gpu: Backend | None = None) -> Fragment:
-            rows = Runs(firsts[fragment.first_row], fragment.num_rows, permutation=permutation)
-            return _drawn(fragment, rows, draws, gpu if gpu and fragment.decodes_on(gpu) else None)
+        def choose(fragment: Fragment, backend: Backend) -> Iterator[Array]:
+            for start in range(0, fragment.num_rows, _STEP):
+                count = min(_STEP, fragment.num_rows - start)
+                with backend.background():
+                    drawn = as_array(backend, Runs(firsts[fragment.first_row] + start, count, permutation=permutation))
+                    kept = (drawn >= draws.start) & (drawn < draws.stop)
+                yield kept
 
-        def draw_all() -> list[Fragment]:
-            return [drawn for fragment in scan.fragments if (drawn := draw(fragment, backend)).num_rows]
-
-        identity = scan.identity and digest(scan.identity, "split", self._seed, draws.start, draws.stop)
-        return replace(
-            scan,
-            description=self._description(scan),
-            shared=True,
-            splits=(*scan.splits, (self._seed, draws.start, draws.stop)),
-            fragments=selected(cache_dir, identity, scan.fragments, draw_all, draw),
-            identity=identity,
-        )
+        return (self._seed, draws.start, draws.stop), choose
 
 
-def _drawn(fragment: Fragment, rows: Runs, draws: range, gpu: Backend | None) -> Fragment:
-    backend, kept = gpu or host_backend(), []
-    with backend.background():
-        for start in range(0, len(rows), _STEP):
-            drawn = as_array(backend, replace(rows, first=rows.first + start, length=min(_STEP, len(rows) - start)))
-            kept.append((drawn >= draws.start) & (drawn < draws.stop))
-        return fragment.keep(backend.xp.concatenate(kept), gpu)
+class _SplitByKey(_Split):
+    def __init__(self, whole: _Whole, seed: int, part: int, by: str) -> None:
+        super().__init__(whole, seed, part)
+        self._by = by
+
+    def _description(self, scan: Scan) -> str:
+        return f"part {self._part} of a split by {self._by!r} of {scan.description}"
+
+    def _chooser(self, scan: Scan) -> tuple[tuple[int | str, ...], _Chooser]:
+        by, types = self._by, {self._by: key_type(scan, self._by, "split")}
+        first, stop = (math.floor(sum(self._whole.shares[:end]) * _DRAWS) for end in (self._part, self._part + 1))
+        # A part that is split again in the same way needs other draws, or all its keys would fall on one side.
+        earlier = sum(settings[0] == self._seed and settings[3:] == (by,) for settings in scan.splits)
+        salt, projection = np.uint64(int(digest("split", self._seed, earlier)[:16], 16)), key_projection(by, types[by])
+
+        def choose(fragment: Fragment, backend: Backend) -> Iterator[Array]:
+            done, rows = 0, replace(scan, fragments=[fragment]).narrowed(types)
+            for piece in rows.pieces(DecodeRequest(backend, [projection], types)):
+                with backend.background():
+                    keys = piece.vectors()[projection]
+                    if keys.valid is not None and not keys.valid.all():
+                        raise null_key("split", by, fragment, done + int(keys.valid.argmin()))
+                    salted = (backend.hash_items(as_keys(keys)) ^ salt).view(np.int64)
+                    drawn = (backend.hash_items(Vector(keys.size, values=salted)) >> np.uint64(11)).view(np.int64)
+                    kept = (drawn >= first) & (drawn < stop)
+                yield kept
+                done += keys.size
+
+        return (self._seed, first, stop, by), choose
 
 
 def _shares(fractions: Any) -> list[Fraction]:

@@ -19,7 +19,7 @@ import pyarrow as pa
 import xxhash
 
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources import fields
 from gpu_shuffle.sources.fragments import DecodeRequest, Fragment, Types, numbered
 from gpu_shuffle.sources.frames.in_memory import Frame, TableSlice, from_pandas, library_of
 from gpu_shuffle.sources.frames.on_gpu import CudfFrame, GpuSlice, any_on_gpu, cudf_columns
@@ -89,7 +89,7 @@ class DaskSlice(PartitionRows):
             yield piece
 
     def decoded_bytes(self, name: str) -> int:
-        size = self._sizes[schemas.field_path(self._schema, name)[0]]
+        size = self._sizes[fields.field_path(self._schema, name)[0]]
         if isinstance(size, ValueError):
             raise ValueError(*size.args)
         return size
@@ -100,7 +100,7 @@ class DaskSlice(PartitionRows):
         )
 
     def lacks(self, name: str) -> bool:
-        return schemas.resolve(self._schema, name, self.where) is None
+        return fields.resolve(self._schema, name, self.where) is None
 
     def fingerprint(self, types: Types) -> object:
         return self._contents
@@ -202,8 +202,8 @@ def _summary_of(partition: _Partition) -> _Summary:
 def _rows_of(partition: _Partition, rows: range, names: Sequence[str], where: str) -> Fragment:
     """Only those columns are converted, and of a cuDF frame only those that cannot be read where they lie."""
     frame, schema = partition[0], partition[1].schema
-    lacking = [name for name in names if schemas.resolve(schema, name, where) is None]
-    roots = {schemas.field_path(schema, name)[0] for name in names if name not in lacking}
+    lacking = [name for name in names if fields.resolve(schema, name, where) is None]
+    roots = {fields.field_path(schema, name)[0] for name in names if name not in lacking}
     if library_of(frame) != "cudf":
         table, refused = from_pandas(
             frame.iloc[rows.start : rows.stop], {name: schema.field(name).type for name in roots}

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.common import arrow_types
-from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources import fields
 from gpu_shuffle.sources.fragments import Fragment, Types, numbered
 from gpu_shuffle.sources.scan import Scan, Source
 
@@ -62,9 +62,9 @@ class TableSlice(Fragment):
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         table = self._table.select(list(dict.fromkeys(map(self._column_of, names))))
-        paths = {name: schemas.field_path(table.schema, name) for name in names}
+        paths = {name: fields.field_path(table.schema, name) for name in names}
         for batch in table.to_batches(max_rows):
-            yield schemas.pick(batch, paths)
+            yield fields.pick(batch, paths)
 
     def decoded_bytes(self, name: str) -> int:
         column = self._table.column(self._column_of(name))
@@ -90,7 +90,7 @@ class TableSlice(Fragment):
                 f"Column {name!r} of {self.where} has no Arrow type: {self._refused[name]}. Give it one type "
                 "with astype, or leave it out with columns=."
             )
-        return schemas.field_path(self._table.schema, name)[0]
+        return fields.field_path(self._table.schema, name)[0]
 
 
 def from_pandas(frame: Any, known: Types | None = None) -> tuple[pa.Table, dict[str, str]]:

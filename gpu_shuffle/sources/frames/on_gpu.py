@@ -92,8 +92,7 @@ class GpuSlice(Fragment):
         """Another process gets the rows themselves."""
         names = [*self.columns, *self.on_host.column_names]
         table = pa.concat_tables(pa.table(piece) for piece in self.read_stored(names, self.stored_rows))
-        kept = {name: vars(self)[name] for name in ("first_row", "selection", "num_rows") if name in vars(self)}
-        return TableSlice, (table, self.where), kept
+        return TableSlice, (table, self.where), self.place()
 
     def wait_for_writers(self) -> None:
         borrowed.wait_for_writers(next(iter(self.columns.values())).gpu)

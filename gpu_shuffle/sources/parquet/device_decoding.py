@@ -15,10 +15,10 @@ from gpu_shuffle.backends.protocol import Backend, ParquetDecoder
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.dtypes import as_bits
 from gpu_shuffle.rows import Vector, from_arrow
+from gpu_shuffle.sources.fields import resolve
 from gpu_shuffle.sources.fragments import Decodable, DecodeRequest, Piece, Projection, Types
 from gpu_shuffle.sources.on_device import selected_projections
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
-from gpu_shuffle.sources.schemas import resolve
 
 _MAX_ITEMS = 2**31 - 1  # In any column of one cuDF table.
 _MAX_FILES = 64  # All are open during a call.
@@ -64,7 +64,7 @@ class DeviceRowGroup(RowGroup):
     def _decodes_as_it_is(self, decoder: ParquetDecoder, name: str, type: pa.DataType) -> bool:
         """Whether it is one physical column that needs no cast, and no special care from pyarrow."""
         column = self.parent.stored.column(name)
-        if column is None or len(column.leaves) != 1 or self.parent.stored.is_ambiguous:
+        if column is None or len(column.leaves) != 1 or column.is_in_list or self.parent.stored.is_ambiguous:
             return False
         chunk, stored = self._chunk(column.leaves[0]), resolve(self.parent.stored.schema, name, self.where)
         # libcudf gives fixed-size binary as lists of bytes.

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpu_shuffle.common import arrow_types
-from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources import fields
 from gpu_shuffle.sources.files.base import File
 from gpu_shuffle.sources.parquet import footers
 
@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 
 
 class StoredColumn(NamedTuple):
-    """A column or struct field."""
+    """A column, or a field inside one."""
 
     path: Sequence[str]
     leaves: Sequence[int]
@@ -24,6 +24,8 @@ class StoredColumn(NamedTuple):
     """The plain type of the first of those."""
     is_int96: bool
     is_nested: bool
+    is_in_list: bool
+    """Whether it is a field of a list's structs, or of a map."""
 
 
 class StoredSchema:
@@ -44,15 +46,20 @@ class StoredSchema:
         return self._columns[name]
 
     def _find(self, name: str) -> StoredColumn | None:
-        type = schemas.resolve(self.schema, name, "A file")
+        type = fields.resolve(self.schema, name, "A file")
         if type is None:
             return None
-        path = schemas.field_path(self.schema, name)
-        leaves = self._leaves.get(tuple(path), [])
+        path = fields.field_path(self.schema, name)
+        leaves, parent, is_in_list = self._leaves.get((path[0],), []), self.schema.field(path[0]).type, False
+        for step in path[1:]:  # By counting, since writers differ in the names of a list's inner levels.
+            struct, lists = fields.within_lists(parent)
+            index = struct.get_field_index(step)
+            parent, is_in_list = struct.field(index).type, is_in_list or lists > 0
+            leaves = leaves[sum(_leaf_count(one.type) for one in list(struct)[:index]) :][: _leaf_count(parent)]
         item_type = next(arrow_types.leaves(arrow_types.plain(type)), pa.null())
         is_nested = pa.types.is_nested(getattr(type, "storage_type", type))
         is_int96 = pa.types.is_timestamp(type) and self.physical_types[leaves[0]] == "INT96"
-        return StoredColumn(path, leaves, item_type, is_int96, is_nested)
+        return StoredColumn(path, leaves, item_type, is_int96, is_nested, is_in_list)
 
 
 class StoredSchemas:
@@ -81,6 +88,11 @@ class StoredSchemas:
         stored = StoredSchema(schema, leaf_paths, physical_types)
         alike.append((physical, stored))
         return stored
+
+
+def _leaf_count(type: pa.DataType) -> int:
+    type = getattr(type, "storage_type", type)
+    return sum(_leaf_count(type.field(i).type) for i in range(type.num_fields)) or 1
 
 
 def _deeper_than(type: pa.DataType, levels: int) -> bool:

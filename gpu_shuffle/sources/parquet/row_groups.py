@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpu_shuffle.sources import schemas
+from gpu_shuffle.sources import fields
 from gpu_shuffle.sources.files.base import File, Span
 from gpu_shuffle.sources.fragments import DecodeRequest, Fragment, PageLimit, Piece, Types, counted
 from gpu_shuffle.sources.frames.in_memory import named_ranges
@@ -183,7 +183,7 @@ class RowGroup(Fragment):
             try:
                 reader = footers.open_reader(stream, metadata=self.parent.metadata, **options)
                 for batch in reader.iter_batches(max_rows, [self.index], leaves, use_threads=False):
-                    piece = schemas.pick(batch, paths)
+                    piece = fields.pick(batch, paths)
                     yield piece | {name: int96.repaired(piece[name]) for name in in_int96}
             except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                 if getattr(error, "errno", None):

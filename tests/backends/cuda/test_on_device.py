@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
+from gpu_shuffle.backends.cuda import counts
 from gpu_shuffle.backends.cuda.backend import CudaBackend
-from gpu_shuffle.columns import counting
 from gpu_shuffle.sources.parquet import filters
 from tests import simulation
 from tests.sources.parquet.files import patch_footer, put
@@ -104,16 +104,18 @@ def test_rows_are_chosen_on_the_host_while_the_gpu_is_not_settled(tmp_path, on_h
 
 @pytest.mark.parametrize("column", ["steps", "unsigned", "flag", "word", "price", "ids"])
 def test_a_vocabulary_is_the_hosts(tmp_path, gpu, monkeypatch, column):
-    monkeypatch.setattr(counting, "MERGE_AFTER", 3)
+    monkeypatch.setattr(counts, "MERGE_AFTER", 3)
     monkeypatch.setattr("gpu_shuffle.sources.parquet.device_decoding._MAX_FILES", 1)
     limits = [{}, {"min_count": 10}, {"max_size": 3}, {"min_count": 99, "max_size": 1}]
-    expected = [gs.vocabulary(TABLE, column, **limit) for limit in limits]
-    monkeypatch.delattr("gpu_shuffle.columns.vocabularies._counted_by_arrow")
+    with monkeypatch.context() as on_host:
+        on_host.setattr("gpu_shuffle.fitting.default_gpu", lambda: None)
+        expected = [gs.vocabulary(TABLE, column, **limit) for limit in limits]
+    monkeypatch.delattr("gpu_shuffle.backends.cpu.counts.HashCounter")
     source = data.write(tmp_path, TABLE, files=9)
     assert [gs.vocabulary(source, column, **limit) for limit in limits] == expected
 
 
-def test_strings_that_share_a_hash_are_counted_by_arrow(tmp_path, gpu, monkeypatch):
+def test_strings_that_share_a_hash_are_counted_on_the_host(tmp_path, gpu, monkeypatch):
     monkeypatch.setattr(CudaBackend, "hash_items", lambda backend, items: backend.xp.zeros(items.size, np.uint64))
     assert gs.vocabulary(data.write(tmp_path, {"word": list("abb")}), "word") == ["b", "a"]
 

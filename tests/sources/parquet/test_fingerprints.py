@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 import gpu_shuffle as gs
-from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.columns.batches import BatchColumns
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from tests.sources.parquet.files import put
@@ -16,11 +16,11 @@ from tests.sources.parquet.files import put
 COLUMNS = {"a": [1, 2, 3, 4], "b": [5, 6, 7, 8], "word": list("wxyz"), "lists": [[1, 2]] * 4}
 PRINT_FINGERPRINT = """
 import sys, gpu_shuffle as gs
-from gpu_shuffle.columns.encoder import RowEncoder
+from gpu_shuffle.columns.batches import BatchColumns
 from gpu_shuffle.sources.opening import open_source
 scan = open_source(gs.Parquet(sys.argv[1], filters=[("word", "in", {"w", "x", "y"})]))
 specs = [gs.Stack(["a", "k", gs.Category("word", vocabulary=["x"])]), gs.Padded("lists"), gs.Column("word")]
-print(scan.identity, RowEncoder(dict(enumerate(specs)), scan).fingerprint())
+print(scan.identity, BatchColumns(dict(enumerate(specs)), scan).rows.fingerprint())
 """
 
 
@@ -33,7 +33,7 @@ def test_specs_that_pack_other_values_have_other_fingerprints(tmp_path):
         *(gs.Category("word", vocabulary=items) for items in (["w", "x"], ["x", "w"], ["wx"])),
         *(gs.Category("a", vocabulary=items) for items in (many, [*many[:2500], -1, *many[2501:]])),
     ]
-    assert len({RowEncoder({"x": spec}, scan).fingerprint() for spec in specs}) == len(specs)
+    assert len({BatchColumns({"x": spec}, scan).rows.fingerprint() for spec in specs}) == len(specs)
 
 
 def test_other_rows_have_another_identity(tmp_path):
@@ -68,7 +68,7 @@ def test_remote_footers_give_a_matrix_its_width(shared, monkeypatch, folder, col
     memory.put(str(shared / "spark" / folder), url, recursive=True)
     monkeypatch.setattr(RowGroup, "read_stored", None)
     try:
-        encoder = RowEncoder({"x": gs.Column(column)}, open_source(gs.split(url, [0.5, 0.5])[0]))
+        encoder = BatchColumns({"x": gs.Column(column)}, open_source(gs.split(url, [0.5, 0.5])[0])).rows
     finally:
         memory.rm(url, recursive=True)
     assert encoder.guess.slots[0].shape == (width,)

@@ -1,0 +1,54 @@
+"""A batch's columns: which are packed with the source's rows, and which with a joined table's."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from gpu_shuffle.columns.base import Feature, Member, Spec
+from gpu_shuffle.columns.encoder import RowEncoder, bind
+from gpu_shuffle.columns.side_tables import SideTable
+from gpu_shuffle.sources.scan import Scan
+
+SOURCE = 0
+"""The number of the source's own rows. Side tables count from 1."""
+
+
+class BatchColumn(NamedTuple):
+    feature: Feature
+    members: list[tuple[int, Member]]
+    """Of the features that it is assembled from, each with its table's number."""
+
+
+class BatchColumns:
+    def __init__(
+        self, specs: Mapping[Hashable, Spec], scan: Scan, known_ranges: Callable[[str | None], Any] | None = None
+    ) -> None:
+        """`known_ranges` is for the source's `RowEncoder`."""
+        scan, features = bind(specs, scan)
+        read = {column for feature in features.values() for column, _ in feature.projections}
+        joins = [table for table in scan.joins if any(map(table.has, read))]
+
+        def table_of(column: str) -> int:
+            return next((number for number, table in enumerate(joins, 1) if table.has(column)), SOURCE)
+
+        packed: list[dict[Hashable, Feature]] = [{} for _ in range(1 + len(joins))]
+        places: dict[Hashable, list[int]] = {key: [] for key in features}
+        for key, feature in features.items():
+            for index, own in enumerate(feature.by_table(table_of) if joins else [feature]):
+                places[key].append(table_of(own.projections[0].column) if joins else SOURCE)
+                packed[places[key][-1]][key, index] = own
+        self.tables = [
+            SideTable(table, own, scan, packed[SOURCE]) for table, own in zip(joins, packed[1:], strict=True)
+        ]
+        references: dict[Hashable, Feature] = {number: table.reference for number, table in enumerate(self.tables)}
+        self.rows = RowEncoder(packed[SOURCE] | references, scan, known_ranges)
+        """Of what an engine holds."""
+        self.key_slots = [
+            self.rows.members[number if table.key_member is None else table.key_member].slots.start
+            for number, table in enumerate(self.tables)
+        ]
+        """For each side table, the slot of those rows that leads to its row."""
+        encoders = [self.rows, *(table.encoder for table in self.tables)]
+        self.by_key = {
+            key: BatchColumn(feature, [(table, encoders[table].members[key, i]) for i, table in enumerate(places[key])])
+            for key, feature in features.items()
+        }

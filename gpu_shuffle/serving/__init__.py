@@ -1,0 +1,1 @@
+"""Making the features of a request, by the code that makes those of training."""

@@ -1,0 +1,40 @@
+"""Specs bound to the types that requests turn out to have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from gpu_shuffle.columns.base import Feature, Spec
+from gpu_shuffle.serving.requests import WHERE
+from gpu_shuffle.sources.fragments import ROW
+from gpu_shuffle.sources.frames.in_memory import scan_of
+
+_MAX_KEPT = 1024
+
+
+class Bindings:
+    """Of one spec. Each column's are kept apart, since which columns are None changes from request to request."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._binders = spec, spec.binders()
+        self.columns = [binder.column for binder in self._binders]
+        self._bound: dict[tuple[int, str], Any] = {}
+        self._features: dict[tuple[str, ...], Feature] = {}
+
+    def feature(self, arrays: Mapping[str, pa.Array], types: Mapping[str, str], *, afresh: bool) -> Feature:
+        """`types` are those of the arrays, as text."""
+        own = tuple(map(types.__getitem__, self.columns))
+        if afresh or len(self._features) > _MAX_KEPT:
+            self._features = {}
+        if afresh or len(self._bound) > _MAX_KEPT * len(own):
+            self._bound = {}
+        if (feature := self._features.get(own)) is None:
+            bound = [self._bound.get(key) or self._bind(key, arrays) for key in enumerate(own)]
+            feature = self._features[own] = self._spec.combine(bound)
+        return feature
+
+    def _bind(self, key: tuple[int, str], arrays: Mapping[str, pa.Array]) -> Any:
+        column, bind = self._binders[key[0]]
+        table = pa.table({"" if column == ROW else column: arrays[column]})  # A scan numbers its rows itself.
+        return self._bound.setdefault(key, bind(scan_of(table, WHERE)))

@@ -1,0 +1,223 @@
+"""`group`: one row for each key, with the other columns as lists."""
+
+import math
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gpu_shuffle.common import arrow_types, checks
+from gpu_shuffle.common.digests import digest, digest_bytes
+from gpu_shuffle.common.threads import NEVER, Stop
+from gpu_shuffle.rows import from_arrow, offsets_of
+from gpu_shuffle.sources.derived.partitioning import PartitionedRows
+from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, Types, numbered
+from gpu_shuffle.sources.frames.in_memory import TableSlice
+from gpu_shuffle.sources.keys import key_type, null_key
+from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.scan import Scan, Source
+from gpu_shuffle.sources.statistics import Statistics
+
+_FRAGMENT_BYTES = 8 << 20
+_SEGMENT_BYTES = 32 << 10  # Runs and fragments grow with the data, so that one's share of another stays worth a read.
+
+
+def group(source: Any, by: str, *, sort: str | None = None) -> Source:
+    """One row for each value of the column `by`, in order of first appearance.
+
+    Every other column becomes a list, ordered by the column `sort`, with ties as stored and nulls last. Only the keys
+    are held in memory; the columns that are read go through a temporary file.
+    """
+    return _Group(source, checks.column_name("by", by), None if sort is None else checks.column_name("sort", sort))
+
+
+class _Group(Source):
+    reads_rows_to_open = True
+
+    def __init__(self, source: Any, by: str, sort: str | None) -> None:
+        self._source, self._by, self._sort = source, by, sort
+        self._latest: tuple[object, _Groups] | None = None
+
+    def __repr__(self) -> str:
+        return f"groups by {self._by!r}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
+    def open(self, cache_dir: Path | None = None) -> Scan:
+        scan, by = open_source(self._source, cache_dir), self._by
+        identity = scan.identity and digest("group", scan.identity, by, self._sort)
+        if not (identity and (latest := self._latest) and latest[0] == (identity, cache_dir)):
+            latest = (identity, cache_dir), _Groups.of(scan, by, self._sort, cache_dir)
+            self._latest = latest if identity else None
+        groups, description = latest[1], f"the groups by {by!r} of {scan.description}"
+
+        def listed(schemas: Sequence[tuple[str, pa.Schema]]) -> list[tuple[str, pa.Schema]]:
+            lists = ((where, [(one.name, pa.large_list(one.type)) for one in schema]) for where, schema in schemas)
+            key = by, groups.keys.type
+            return [(where, pa.schema([key, *(one for one in own if one[0] != by)])) for where, own in lists]
+
+        return Scan(
+            description,
+            tuple(dict.fromkeys([by, *scan.names])),
+            listed(scan.schemas),
+            numbered(_GroupedRows(groups, number, description) for number in range(len(groups.bounds) - 1)),
+            identity,
+            filters=scan.filters,
+            splits=scan.splits,
+            excluded=listed(scan.excluded),
+            numbers_in_text=scan.numbers_in_text,
+        )
+
+
+@dataclass(eq=False)
+class _Groups:
+    """Groups are numbered as they first appear. A column is read when it is first asked for."""
+
+    scan: Scan
+    by: str
+    sort: str | None
+    folder: Path | None
+    keys: pa.Array
+    codes: Sequence[NDArray[np.int32]]
+    """Each row's group, for each of the scan's fragments."""
+    offsets: NDArray[np.int64]
+    """The rows before each group."""
+    bounds: NDArray[np.int64]
+    """The groups before each of its own fragments."""
+    run_bytes: int
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._files: dict[str, PartitionedRows] = {}
+        self._estimates: dict[str, tuple[float, Statistics]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Groups, tuple(value for name, value in vars(self).items() if not name.startswith("_"))
+
+    @classmethod
+    def of(cls, scan: Scan, by: str, sort: str | None, folder: Path | None) -> "_Groups":
+        if sort is not None and not (arrow_types.is_text(type := scan.type_of(sort)) or _is_sortable_number(type)):
+            raise ValueError(f"sort takes a column of numbers, times or strings, but {sort!r} holds {type}.")
+        keys, codes = _encode_keys(scan, by)
+        counts = np.zeros(len(keys), np.int64)
+        for own in codes:
+            np.add.at(counts, own, 1)
+        offsets, row_bytes = offsets_of(counts), _row_bytes(scan)
+        run_bytes = max(_FRAGMENT_BYTES, math.isqrt(int(scan.num_rows * row_bytes) * _SEGMENT_BYTES))
+        firsts = np.searchsorted(offsets, range(0, scan.num_rows, max(1, int(run_bytes / row_bytes))))
+        return cls(scan, by, sort, folder, keys, codes, offsets, np.unique([*firsts, len(keys)]), run_bytes)
+
+    def estimates(self, name: str) -> tuple[float, Statistics]:
+        """A column's mean bytes in the source, and its statistics there."""
+        if name not in self._estimates:
+            self._estimates[name] = self.scan.row_bytes(name), self.scan.statistics(name)
+        return self._estimates[name]
+
+    def prepare(self, names: Collection[str], stop: Stop) -> None:
+        """One pass over the source, for all those columns that no earlier pass has read."""
+        with self._lock:
+            if missing := [name for name in names if name not in (self.by, ROW, *self._files)]:
+                file = PartitionedRows(self._runs(missing, stop), len(self.bounds) - 1, self.folder)
+                self._files |= dict.fromkeys(missing, file)
+
+    def read(self, number: int, names: Sequence[str]) -> dict[str, pa.Array]:
+        """The groups of one fragment."""
+        self.prepare(names, NEVER)
+        first, stop = self.bounds[number : number + 2]
+        columns, offsets = {self.by: self.keys[first:stop]}, self.offsets[first : stop + 1] - self.offsets[first]
+        for file in {self._files[name] for name in names if name != self.by}:
+            rows = file.read(number)
+            order = pc.sort_indices(rows, [(index, "ascending") for index in range(2 if self.sort else 1)])  # Stable.
+            for name in (name for name in names if self._files.get(name) is file):
+                items = rows[name].combine_chunks().take(order)
+                columns[name] = pa.LargeListArray.from_arrays(offsets, items)
+        return columns
+
+    def _runs(self, names: Sequence[str], stop: Stop) -> Iterator[tuple[pa.Table, NDArray[np.int64]]]:
+        """The codes, under the key's name; any sort column; and the others."""
+        types = {name: self.scan.type_of(name) for name in [*([self.sort] if self.sort else []), *names]}
+        partitions = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        held, nbytes = list[pa.RecordBatch](), 0
+
+        def run() -> tuple[pa.Table, NDArray[np.int64]]:
+            table = pa.Table.from_batches(held).combine_chunks()
+            held.clear()
+            return table, partitions[table[0].to_numpy()]
+
+        for fragment, codes in zip(self.scan.fragments, self.codes, strict=True):
+            for piece in fragment.read(types, self.run_bytes // 2):
+                stop.check()
+                own, codes = np.split(codes, [len(piece[names[0]])])  # noqa: PLW2901
+                held.append(pa.record_batch([own, *piece.values()], [self.by, *piece]))
+                if (nbytes := nbytes + held[-1].nbytes) >= self.run_bytes:
+                    yield run()
+                    nbytes = 0
+        if held:
+            yield run()
+
+
+class _GroupedRows(Fragment):
+    def __init__(self, groups: _Groups, number: int, where: str) -> None:
+        self._groups, self._number, self.where = groups, number, where
+        first, stop = groups.bounds[number : number + 2].tolist()
+        self._offsets, self._keys = groups.offsets[first : stop + 1], groups.keys[first:stop]
+        self.stored_rows = stop - first
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its slices, each of which would take the whole of its array along."""
+        return _GroupedRows, (self._groups, self._number, self.where), self.place()
+
+    def decode(self, request: DecodeRequest) -> Iterator[Piece]:
+        self._groups.prepare(request.types, request.stop)
+        yield from super().decode(request)
+
+    def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
+        columns = self._groups.read(self._number, names)
+        for first in range(0, self.stored_rows, max_rows):
+            yield {name: columns[name].slice(first, max_rows) for name in names}
+
+    def decoded_bytes(self, name: str) -> int:
+        items = self.stored_rows if name == self._groups.by else self._offsets[-1] - self._offsets[0]
+        return int(self._groups.estimates(name)[0] * items) + 8 * self.stored_rows
+
+    def stored_statistics(self, name: str) -> Statistics:
+        return self._groups.estimates(name)[1]
+
+    def fingerprint(self, types: Types) -> object:
+        return digest_bytes(self._offsets, *from_arrow(self._keys).arrays())
+
+    def for_workers(self, names: Collection[str]) -> Fragment:
+        """They cannot read this process's file."""
+        columns = self._groups.read(self._number, [name for name in names if name != ROW])
+        return TableSlice(pa.table(columns), self.where).replace(**self.place())
+
+
+def _encode_keys(scan: Scan, by: str) -> tuple[pa.Array, list[NDArray[np.int32]]]:
+    types, chunks = {by: key_type(scan, by, "group")}, []
+    for fragment in scan.fragments:
+        chunks.append(pa.concat_arrays([piece[by] for piece in fragment.read(types)]))
+        if (missing := chunks[-1].is_null(nan_is_null=True)).true_count:
+            raise null_key("group", by, fragment, missing.index(True).as_py())
+    encoded = pa.chunked_array(chunks).dictionary_encode()  # The chunks share one dictionary.
+    return encoded.chunk(0).dictionary, [chunk.indices.to_numpy() for chunk in encoded.chunks]
+
+
+def _is_sortable_number(type: pa.DataType) -> bool:
+    return arrow_types.is_number(type) and not pa.types.is_float16(type)
+
+
+def _row_bytes(scan: Scan) -> float:
+    """Of all the columns, since it is not yet known which will be read."""
+    total = 8.0
+    for name in scan.names:
+        with suppress(ValueError):  # It matters only if the column is read.
+            total += scan.row_bytes(name)
+    return total

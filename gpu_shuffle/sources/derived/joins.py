@@ -1,0 +1,249 @@
+"""`join`: a source's rows, each with the columns of its row in a table of items or users."""
+
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.lookups import lookup_of, places_in
+from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common import arrow_types, checks
+from gpu_shuffle.common.digests import digest, digest_bytes
+from gpu_shuffle.rows import from_arrow
+from gpu_shuffle.rows.vectors import Lookup
+from gpu_shuffle.sources.fragments import ROW, Fragment
+from gpu_shuffle.sources.frames.in_memory import TableSlice
+from gpu_shuffle.sources.frames.on_gpu import GpuSlice
+from gpu_shuffle.sources.keys import key_projection, key_type, repeated_value
+from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.scan import OpenGpu, Scan, Source
+from gpu_shuffle.sources.schemas import conform
+from gpu_shuffle.sources.statistics import Statistics
+
+_Schemas = Sequence[tuple[str, pa.Schema]]
+
+
+def join(source: Any, table: Any, *, on: str | Sequence[str]) -> Source:
+    """The rows of `source`, with the columns of the row of `table` that has the same key, or nulls.
+
+    `on` is the key's name, or its name in `source` and in `table`. Keys in `table` are unique. A loader stores that
+    table's rows once, and gathers them for each batch.
+    """
+    names = (on, on) if isinstance(on, str) else on
+    if not checks.is_list(names) or len(names) != 2 or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"on must be one column's name, or its name in the source and in the table, got {on!r}.")
+    return _Join(source, table, *names)
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedTable:
+    scan: Scan
+    """Its rows that have a key."""
+    keys: pa.Array
+    on: str
+    """The source's key."""
+    on_type: pa.DataType
+    names: frozenset[str]
+    source_names: frozenset[str]
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JoinedTable, (self.scan, self.keys, self.on, self.on_type, self.names, self.source_names)
+
+    def has(self, name: str) -> bool:
+        """Whether a column of the join, or a field, comes from this table."""
+        column = name if name in self.names or name in self.source_names else name.partition(".")[0]
+        return column in self.names and name != ROW
+
+    def rows_for(self, keys: pa.Array, names: Sequence[str], where: str) -> dict[str, pa.Array]:
+        """Whole columns are kept for this. A loader's batches do not come this way."""
+        keys = key_projection(self.on, self.on_type).apply(conform(keys, self.on_type, self.on, where), where)
+        with self._lock:
+            lookup, columns = self._lookup, self._columns
+            if missing := {name: self.scan.type_of(name) for name in names if name not in columns}:
+                pieces = [piece for fragment in self.scan.fragments for piece in fragment.read(missing)]
+                columns |= {name: pa.concat_arrays([piece.pop(name) for piece in pieces]) for name in missing}
+        places = places_in(host_backend(), lookup, from_arrow(keys))
+        rows = pa.array(places - 1, mask=places == 0)
+        return {name: columns[name].take(rows) for name in names}
+
+    def estimates(self, name: str) -> tuple[float, Statistics]:
+        """A column's mean bytes, and its statistics in the join."""
+        if name not in self._estimates:
+            self._estimates[name] = self.scan.row_bytes(name), self.scan.statistics(name)._replace(has_nulls=None)
+        return self._estimates[name]
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return lookup_of(host_backend(), from_arrow(self.keys))
+
+    @cached_property
+    def _columns(self) -> dict[str, pa.Array]:
+        return {}
+
+    @cached_property
+    def _estimates(self) -> dict[str, tuple[float, Statistics]]:
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class _Join(Source):
+    source: Any
+    table: Any
+    on: str
+    table_on: str
+
+    reads_rows_to_open = True
+
+    def __repr__(self) -> str:
+        return f"a join on {self.on!r}"
+
+    def open(self, cache_dir: Path | None = None) -> Scan:
+        return self.open_for(lambda: None, cache_dir)
+
+    def open_for(self, gpu: OpenGpu, cache_dir: Path | None) -> Scan:
+        scan, right = open_source(self.source, cache_dir, gpu), open_source(self.table, cache_dir, gpu)
+        table_identity = right.identity or (scan.identity and _contents(right))
+        source_names, on_type = _column_names(scan), key_type(scan, self.on, "join")
+        names = _column_names(right) - ({self.table_on} & {self.on, *source_names})
+        table = JoinedTable(*self._keyed_rows(scan, on_type, right), self.on, on_type, names, source_names)
+        description = f"{scan.description} joined with {right.description}"
+        is_filtered = scan.excluded or right.excluded
+        excluded = (scan.excluded or scan.schemas, right.excluded or right.schemas) if is_filtered else ((), ())
+        return replace(
+            scan,
+            description=description,
+            names=tuple(dict.fromkeys([*scan.names, *(name for name in right.names if name != self.table_on)])),
+            schemas=_side_by_side(scan.schemas, right.schemas, names),
+            excluded=_side_by_side(*excluded, names),
+            fragments=[_JoinedRows(fragment, table) for fragment in scan.fragments],
+            identity=scan.identity and table_identity and digest("join", scan.identity, table_identity, *self._on),
+            numbers_in_text={**right.numbers_in_text, **scan.numbers_in_text},
+            joins=(*scan.joins, table),
+        )
+
+    @property
+    def _on(self) -> tuple[str, str]:
+        return self.on, self.table_on
+
+    def _keyed_rows(self, scan: Scan, on_type: pa.DataType, right: Scan) -> tuple[Scan, pa.Array]:
+        """A null matches nothing, so the table's rows that have no key are left out."""
+        name, type = self.table_on, key_type(right, self.table_on, "join")
+        projection, fragments, pieces = key_projection(name, type), [], []
+        if _kind(type) != _kind(on_type):
+            raise self._different_types(scan, right)
+        for fragment in right.fragments:
+            keys = pa.concat_arrays(
+                [projection.apply(one[name], fragment.where) for one in fragment.read({name: type})]
+            )
+            pieces.append(keys.drop_null())
+            if len(pieces[-1]):
+                fragments.append(fragment.keep(np.asarray(keys.is_valid())) if keys.null_count else fragment)
+        if not fragments:
+            raise ValueError(f"Column {name!r} of {right.description} has only nulls. Join on a column of keys.")
+        keys = pa.concat_arrays(pieces)
+        if (twice := repeated_value(keys)) is not None:
+            raise ValueError(
+                f"A joined table has one row for each key, but column {name!r} of {right.description} has {twice!r} "
+                f"more than once. Remove the repeats, or make lists of them with group(table, {name!r})."
+            )
+        # A look-up compares 64 bits, which for these keys mean another number in the other type.
+        if (type == pa.uint64()) != (on_type == pa.uint64()) and pc.min(_as_signed(keys)).as_py() < 0:
+            raise self._different_types(scan, right)
+        return replace(right, fragments=fragments), keys
+
+    def _different_types(self, scan: Scan, right: Scan) -> ValueError:
+        one, other = (_shown(own, name) for own, name in zip((scan, right), self._on, strict=True))
+        return ValueError(
+            f"The keys of a join must have one type, but {one}, and {other}. Write both as integers or as strings; "
+            "a Csv takes types=."
+        )
+
+
+class _JoinedRows(Fragment):
+    def __init__(self, rows: Fragment, table: JoinedTable) -> None:
+        self._rows, self._table = rows, table
+        self.stored_rows, self.where, self.first_row = rows.stored_rows, rows.where, rows.first_row
+        self.selection, self.num_rows = rows.selection, rows.num_rows
+
+    def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
+        table, joined = self._table, list(filter(self._table.has, names))
+        for _, piece in self._rows.read_numbered(self._own(names), max_rows):
+            yield {**piece, **table.rows_for(piece[table.on], joined, self.where)} if joined else piece
+
+    def decoded_bytes(self, name: str) -> int:
+        if self._table.has(name):
+            return int(self._table.estimates(name)[0] * self.stored_rows)
+        return self._rows.decoded_bytes(name)
+
+    def lacks(self, name: str) -> bool:
+        return not self._table.has(name) and self._rows.lacks(name)
+
+    def stored_statistics(self, name: str) -> Statistics:
+        return self._table.estimates(name)[1] if self._table.has(name) else self._rows.stored_statistics(name)
+
+    def decodes_on(self, backend: Backend) -> bool:
+        return self._rows.decodes_on(backend)
+
+    def narrowed(self, names: Collection[str]) -> Fragment:
+        if any(map(self._table.has, names)):
+            return self
+        return self._rows.replace(selection=self.selection, num_rows=self.num_rows).narrowed(names)
+
+    def for_workers(self, names: Collection[str]) -> Fragment:
+        return self.replace(_rows=self._rows.for_workers(self._own(names)))
+
+    def release(self) -> None:
+        self._rows.release()
+
+    def _own(self, names: Collection[str]) -> list[str]:
+        """The source's columns that these need."""
+        return list(dict.fromkeys(self._table.on if self._table.has(name) else name for name in names))
+
+
+def _column_names(scan: Scan) -> frozenset[str]:
+    return frozenset(name for _, schema in (*scan.schemas, *scan.excluded) for name in schema.names)
+
+
+def _side_by_side(left: _Schemas, right: _Schemas, names: Collection[str]) -> _Schemas:
+    """A name that both have stays twice, and so is refused if it is asked for."""
+    added = [
+        (where, [one.with_type(arrow_types.plain(one.type)) for one in schema if one.name in names])
+        for where, schema in right
+    ]
+    return [
+        (f"{where} joined with {other}", pa.schema([*schema, *fields]))
+        for where, schema in left
+        for other, fields in added
+    ]
+
+
+def _contents(scan: Scan) -> str | None:
+    """A hash of a frame, so that joining one to files leaves their rows fit to be cached and shared."""
+    slices = [one for one in scan.fragments if isinstance(one, TableSlice | GpuSlice)]
+    if len(slices) < len(scan.fragments):
+        return None
+    return digest([(digest_bytes(one.contents()), one.selection and one.selection.digest) for one in slices])
+
+
+def _kind(type: pa.DataType) -> object:
+    if pa.types.is_integer(type) or pa.types.is_decimal(type):
+        return "integer"
+    return "float" if pa.types.is_floating(type) else "text" if arrow_types.is_text(type) else type
+
+
+def _as_signed(keys: pa.Array) -> pa.Array:
+    return keys.view(pa.int64()) if keys.type == pa.uint64() else keys
+
+
+def _shown(scan: Scan, name: str) -> str:
+    piece = next(scan.read(name, 1 << 16))
+    example = next(iter(piece.drop_null()[:1].to_pylist()), None)
+    return f"column {name!r} of {scan.description} holds {piece.type}, such as {example!r}"
