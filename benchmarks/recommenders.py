@@ -200,7 +200,7 @@ def join(folder: Path, repeats: int) -> None:
     found = {name: in_a_new_process(_held, source, None) for name, source in sources.items()}
     for name, (held, grown, seconds) in found.items():
         print(
-            f"  {name}: {held / 1e6:.1f} MB packed, the process grew by {grown / 1e6:.0f} MB, an epoch takes {seconds:.2f} s"
+            f"  {name}: {held / 1e6:.1f} MB packed, {grown / 1e6:.0f} MB more in the process, {seconds:.2f} s an epoch"
         )
     report(
         "10M events and 100,000 items: of the two packed apart",

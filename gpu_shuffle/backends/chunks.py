@@ -49,7 +49,7 @@ class ChunkLists:
 class Chunk:
     """The rows of consecutive batches, unpacked."""
 
-    slots: Sequence[Array]
+    slots: list[Array]
 
     def __init__(self, backend: Backend, sizes: list[int], lists: list[ChunkLists]) -> None:
         self.backend, self.sizes, self.lists = backend, sizes, lists
@@ -65,11 +65,12 @@ class Chunk:
         chunk = Chunk(
             backend, [rows], [ChunkLists(backend, one.values, one.offsets[:-1], one.offsets, bounds) for one in lists]
         )
-        sides = ([next(rest).reshape(rows, width) for width in slot.input_widths] for slot in slots)
-        chunk.slots = [
-            backend.xp.concatenate(own, axis=1).reshape(rows, *slot.shape)
-            for slot, own in zip(slots, sides, strict=True)
-        ]
+        chunk.slots = []
+        for slot in slots:
+            own = [next(rest) for _ in slot.input_widths]
+            if rows > 1 and len(own) > 1:  # One row's inputs lie end to end as they are.
+                own = [one.reshape(rows, width) for one, width in zip(own, slot.input_widths, strict=True)]
+            chunk.slots.append(backend.xp.concatenate(own, axis=-1).reshape(rows, *slot.shape))
         return chunk
 
 
@@ -89,5 +90,5 @@ class SlabChunk(Chunk):
         """The same batches' rows of each side table."""
 
     @cached_property
-    def slots(self) -> Sequence[Array]:  # type: ignore[override]
+    def slots(self) -> list[Array]:  # type: ignore[override]
         return self.layout.slot_views(self.slab, self.bounds[-1])

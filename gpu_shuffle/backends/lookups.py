@@ -31,5 +31,5 @@ def lookup_of(backend: Backend, items: Vector) -> Lookup:
 def places_in(backend: Backend, lookup: Lookup, items: Vector) -> Array:
     """Each item's place plus 1, or 0 if it is null or not there."""
     keys = as_keys(items)
-    places = backend.look_up(lookup, keys, backend.hash_items(keys))
+    places = backend.look_up([lookup], keys, backend.hash_items(keys))
     return places if items.valid is None else places * items.valid

@@ -207,8 +207,8 @@ class Backend(Protocol):
     def hash_items(self, items: Vector) -> Array:
         """XXH64 with seed 0, as uint64, of each string's bytes or each int64's little-endian bytes."""
 
-    def look_up(self, lookup: Lookup, items: Vector, hashes: Array) -> Array:
-        """Each item's place in the vocabulary plus 1, or 0."""
+    def look_up(self, lookups: Sequence[Lookup], items: Vector, hashes: Array) -> Array:
+        """Each item's place in its vocabulary plus 1, or 0. Each vocabulary takes an equal run of the items."""
 
     def counter(self) -> ValueCounter: ...
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,9 @@ from gpu_shuffle.common.digests import Key
 from gpu_shuffle.rows import Array, DeferredWarning, Lists, Range, Slot, Vector
 from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.scan import Scan
+
+if TYPE_CHECKING:
+    from gpu_shuffle.columns.numbers import Numbers
 
 T = TypeVar("T")
 
@@ -71,9 +74,11 @@ class Context:
 
     def once(self, make: Callable[[Backend], T]) -> T:
         """Made for the first piece that asks, and freed when the load ends."""
-        with self._lock:
-            made: T = self._made.get(make) or self._made.setdefault(make, make(self.backend))
-            return made
+        made: T | None = self._made.get(make)
+        if made is None:
+            with self._lock:
+                made = self._made.get(make) or self._made.setdefault(make, make(self.backend))
+        return made
 
 
 def warn_once(warned: set[DeferredWarning], warnings: AbstractSet[DeferredWarning]) -> None:
@@ -98,6 +103,11 @@ class Feature(ABC):
     @property
     @abstractmethod
     def projections(self) -> Sequence[Projection]: ...
+
+    @property
+    def scalars(self) -> Sequence["Numbers | None"]:
+        """For each projection, what encodes it if it has one value a row. Its vector may then come `Encoded`."""
+        return [None] * len(self.projections)
 
     @property
     def slots(self) -> Sequence[Slot]:

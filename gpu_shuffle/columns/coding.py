@@ -1,12 +1,13 @@
 """Codes for strings and sparse ids, by a vocabulary or by hashing."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.lookups import as_keys, lookup_of, places_in
+from gpu_shuffle.backends.lookups import as_keys, lookup_of
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.base import Context
 from gpu_shuffle.common import arrow_types
@@ -56,17 +57,27 @@ class Coding:
         return len(self.items) if self.items is not None else self._buckets or 0
 
     def apply(self, context: Context, items: Vector) -> Array:
-        backend = context.backend
-        if self._buckets is None:
-            return places_in(backend, self.lookup(context), items)
-        codes = (backend.hash_items(as_keys(items)) % np.uint64(self._buckets)).view(np.int64) + 1
-        return codes if items.valid is None else codes * items.valid
+        return codes_of(context, [self], items)
 
     def lookup(self, context: Context) -> Lookup:
         return context.once(self._build_lookup)
 
     def _build_lookup(self, backend: Backend) -> Lookup:
         return lookup_of(backend, from_arrow(self.items).map(backend.upload))
+
+
+def codes_of(context: Context, codings: Sequence[Coding], items: Vector) -> Array:
+    """Each coding takes an equal run of the items. All hash if the first does; else one that hashes gets only nulls."""
+    backend, keys, first = context.backend, as_keys(items), codings[0]
+    hashes = backend.hash_items(keys)
+    if first.items is not None:
+        lookups = [(first if coding.items is None else coding).lookup(context) for coding in codings]
+        codes = backend.look_up(lookups, keys, hashes)
+    else:
+        buckets = np.array([[coding.largest] for coding in codings], np.uint64)
+        hashes = hashes.reshape(len(codings), items.size // len(codings))
+        codes = (hashes % (backend.upload(buckets) if len(codings) > 1 else buckets[0, 0])).view(np.int64).ravel() + 1
+    return codes if items.valid is None else codes * items.valid
 
 
 def _kind(type: pa.DataType) -> int | None:

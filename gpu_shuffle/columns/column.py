@@ -83,6 +83,10 @@ class DenseFeature(Feature):
         return [item.projection for item in self.items]
 
     @cached_property
+    def scalars(self) -> Sequence[Numbers | None]:
+        return [item if item.is_scalar else None for item in self.items]
+
+    @cached_property
     def slots(self) -> Sequence[Slot]:
         return [Slot(self.items[0].dtype, self.shape, tuple(math.prod(item.lengths) for item in self.items))]
 

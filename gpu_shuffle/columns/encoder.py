@@ -1,6 +1,6 @@
 """The features of one table together: what to read, and how it becomes a block."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.rows import Array, Block, Lists, Vector
 from gpu_shuffle.rows.layout import layout_from_json
-from gpu_shuffle.sources.fragments import Piece, Projection
+from gpu_shuffle.sources.fragments import Piece
 from gpu_shuffle.sources.scan import Scan
 
 
@@ -53,12 +53,12 @@ def members_of(features: Mapping[Hashable, Feature]) -> dict[Hashable, Member]:
 
 
 def encode_all(
-    features: Iterable[Feature], context: Context, vectors: Mapping[Projection, Vector]
+    features: Iterable[Feature], context: Context, vectors_of: Callable[[Feature], Sequence[Vector]]
 ) -> tuple[list[Array], list[Lists]]:
     inputs: list[Array] = []
     lists: list[Lists] = []
     for feature in features:
-        own_inputs, own_lists = feature.encode(context, [vectors[one] for one in feature.projections])
+        own_inputs, own_lists = feature.encode(context, vectors_of(feature))
         inputs += own_inputs
         lists += own_lists
     return inputs, lists
@@ -107,7 +107,8 @@ class RowEncoder:
     def pack(self, context: Context, piece: Piece, room: Array | None = None) -> Block:
         """The block's words go to `room`, if that is given and the guess holds them."""
         backend, context = context.backend, replace(context, where=piece.where, warnings=set())
-        inputs, lists = encode_all(self._features, context, piece.vectors())
+        vectors = piece.vectors()
+        inputs, lists = encode_all(self._features, context, lambda own: [vectors[one] for one in own.projections])
         if self.guess_is_complete:
             words = backend.empty((piece.num_rows, self.guess.words), np.uint64) if room is None else room
             if backend.try_pack(self.guess, inputs, words):

@@ -114,15 +114,19 @@ class JaggedFeature(Feature):
     """Those with lists first."""
 
     def __post_init__(self) -> None:
-        checks.assign(self, added_row_bytes=16 * len(self.items) + 8 * len(self._scalars))
+        checks.assign(self, added_row_bytes=16 * len(self.items) + 8 * len(self._singles))
 
     @cached_property
     def projections(self) -> Sequence[Projection]:
         return [item.numbers.projection for item in self.items]
 
     @cached_property
+    def scalars(self) -> Sequence[Numbers | None]:
+        return [item.numbers if not item.is_list and item.numbers.is_scalar else None for item in self.items]
+
+    @cached_property
     def slots(self) -> Sequence[Slot]:
-        widths = ("int32", len(self.items)), (self._dtype, len(self._scalars))
+        widths = ("int32", len(self.items)), (self._dtype, len(self._singles))
         return [Slot(dtype, (width,), (1,) * width) for dtype, width in widths if width]
 
     @property
@@ -134,7 +138,7 @@ class JaggedFeature(Feature):
 
     def ranges(self, scan: Scan) -> Iterable[Range]:
         counts: list[Range] = [None if item.is_list else (0, 1) for item in self.items]
-        return counts + [item.numbers.range(scan) if self.slots[1].ranged else None for item in self._scalars]
+        return counts + [item.numbers.range(scan) if self.slots[1].ranged else None for item in self._singles]
 
     def list_bytes(self, scan: Scan) -> float:
         return sum(RaggedFeature(item.numbers).list_bytes(scan) - 8 for item in self._lists) + 8 * bool(self._lists)
@@ -187,7 +191,7 @@ class JaggedFeature(Feature):
         return [item for item in self.items if item.is_list]
 
     @cached_property
-    def _scalars(self) -> list[_Item]:
+    def _singles(self) -> list[_Item]:
         return [item for item in self.items if not item.is_list]
 
 

@@ -71,6 +71,13 @@ def bits_of(value: Any, dtype: str) -> Any:
     return as_bits(np.array([value], dtype))[0]
 
 
+class Encoded(Vector):
+    """What `Numbers.encode` would give, made beforehand, and which of the values were present."""
+
+    def present(self, xp: Any) -> Array | None:
+        return self.valid
+
+
 @dataclass(frozen=True)
 class Numbers:
     """From one column's stored numbers to the last of `casts`, through the others."""
@@ -115,16 +122,32 @@ class Numbers:
         filled = self.fill is not None and has_nulls is not False
         return clipped(union([(int(low), int(high)), (int(self.fill),) * 2 if filled else None]), self.dtype)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it takes a column as it is, with one value a row."""
+        return not self.lengths and self.projection.step is None
+
+    @cached_property
+    def conversion(self) -> str:
+        """Equal for items that treat the same values alike, but for their vocabularies and buckets."""
+        return repr((self.casts, self.fill, self.coding is None, self.warn_if_rounded))
+
     @cached_property
     def _changes_nothing(self) -> bool:
         plain = not pa.types.is_temporal(self.stored) and (self.fill is None or self.dtype not in dtypes.FLOATS)
         return plain and set(self.casts) == {arrow_types.stored_dtype(self.stored)[0]}
 
     def encode(self, context: Context, items: Vector) -> Array:
+        if isinstance(items, Encoded):
+            return items.values
         for length in self.lengths:
             items = list_items(context, items, length, self.column, nested=self.in_list or len(self.lengths) > 1)
         if self.coding is not None:
             items = Vector(items.size, values=self.coding.apply(context, items))
+        return self.convert(context, items)
+
+    def convert(self, context: Context, items: Vector) -> Array:
+        """`encode`, for flat numbers or codes."""
         xp = context.backend.xp
         values: Array = items.values
         if items.valid is None and self._changes_nothing:

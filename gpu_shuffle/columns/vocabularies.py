@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from gpu_shuffle.backends.blocks import take_vector
 from gpu_shuffle.backends.choice import host_backend
@@ -15,7 +17,7 @@ from gpu_shuffle.columns.coding import check_categorical
 from gpu_shuffle.columns.host_steps import as_categories
 from gpu_shuffle.columns.passes import kept_items, map_pieces
 from gpu_shuffle.common import arrow_types
-from gpu_shuffle.rows import Array, Vector, to_arrow
+from gpu_shuffle.rows import Array, Vector, from_arrow, to_arrow
 from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.scan import Scan
 
@@ -43,7 +45,20 @@ def add_up(counts: Sequence[pa.Table]) -> pa.Table:
 
 def ranked(total: pa.Table, min_count: int, max_size: int | None) -> pa.Table:
     total = total.filter(pc.greater_equal(total["counts"], min_count))
-    return total.sort_by([("counts", "descending"), ("values", "ascending")])[:max_size]
+    by_value = _ascending(total["values"].combine_chunks())
+    return total.take(by_value[np.argsort(-total["counts"].to_numpy()[by_value], kind="stable")[:max_size]])
+
+
+def _ascending(values: pa.Array) -> NDArray[np.integer]:
+    """NumPy sorts integers several times as fast as Arrow sorts anything, so strings try their first 8 bytes."""
+    vector = from_arrow(values)
+    if vector.offsets is None:
+        return np.argsort(np.asarray(vector.values))
+    data = np.concatenate([np.asarray(vector.children[0].values), np.zeros(8, np.uint8)])
+    spare_bits = (64 - 8 * np.minimum(np.diff(vector.offsets), 8)).astype(np.uint64)
+    starts = np.ndarray(len(data) - 7, ">u8", data, strides=(1,))[vector.offsets[:-1]] >> spare_bits << spare_bits
+    order = np.argsort(starts)
+    return order if np.diff(starts[order]).all() else np.asarray(pc.sort_indices(values))
 
 
 def _counted(

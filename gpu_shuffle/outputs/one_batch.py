@@ -14,7 +14,7 @@ class ArrayOutput:
     """The back end's own arrays."""
 
     def split(self, array: Array, dtype: str, bounds: list[int]) -> Splitter:
-        converted = [self._convert(array, dtype)]
+        converted = [self.convert(array, dtype)]
         return lambda first, stop: converted
 
     def reshape(self, value: Any, /, *shape: int) -> Any:
@@ -23,7 +23,7 @@ class ArrayOutput:
     def stream(self, backend: Backend) -> Any:
         return None if backend.device == "cpu" else backend.xp.cuda.get_current_stream()
 
-    def _convert(self, array: Array, dtype: str) -> Any:
+    def convert(self, array: Array, dtype: str) -> Any:
         if dtype == "bfloat16":
             raise ValueError('NumPy and CuPy have no bfloat16. Ask for another dtype, or pass output="torch".')
         return array
@@ -37,7 +37,7 @@ class TensorOutput(ArrayOutput):
     def stream(self, backend: Backend) -> Any:
         return self._current_stream(backend)
 
-    def _convert(self, array: Array, dtype: str) -> Any:
+    def convert(self, array: Array, dtype: str) -> Any:
         return self._as_tensor(array, dtype)
 
 

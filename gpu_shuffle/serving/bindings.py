@@ -1,12 +1,11 @@
 """Specs bound to the types that requests turn out to have."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from gpu_shuffle.columns.base import Feature, Spec
-from gpu_shuffle.serving.requests import WHERE
+from gpu_shuffle.serving.requests import WHERE, Request
 from gpu_shuffle.sources.fragments import ROW
 from gpu_shuffle.sources.frames.in_memory import scan_of
 
@@ -22,19 +21,18 @@ class Bindings:
         self._bound: dict[tuple[int, str], Any] = {}
         self._features: dict[tuple[str, ...], Feature] = {}
 
-    def feature(self, arrays: Mapping[str, pa.Array], types: Mapping[str, str], *, afresh: bool) -> Feature:
-        """`types` are those of the arrays, as text."""
-        own = tuple(map(types.__getitem__, self.columns))
-        if afresh or len(self._features) > _MAX_KEPT:
-            self._features = {}
-        if afresh or len(self._bound) > _MAX_KEPT * len(own):
-            self._bound = {}
-        if (feature := self._features.get(own)) is None:
-            bound = [self._bound.get(key) or self._bind(key, arrays) for key in enumerate(own)]
+    def feature(self, request: Request, *, afresh: bool) -> Feature:
+        own = tuple(map(request.types.__getitem__, self.columns))
+        if afresh or (feature := self._features.get(own)) is None:
+            if afresh or len(self._features) > _MAX_KEPT:
+                self._features = {}
+            if afresh or len(self._bound) > _MAX_KEPT * len(own):
+                self._bound = {}
+            bound = [self._bound.get(key) or self._bind(key, request) for key in enumerate(own)]
             feature = self._features[own] = self._spec.combine(bound)
         return feature
 
-    def _bind(self, key: tuple[int, str], arrays: Mapping[str, pa.Array]) -> Any:
+    def _bind(self, key: tuple[int, str], request: Request) -> Any:
         column, bind = self._binders[key[0]]
-        table = pa.table({"" if column == ROW else column: arrays[column]})  # A scan numbers its rows itself.
+        table = pa.table({"" if column == ROW else column: request.array(column)})  # A scan numbers its rows itself.
         return self._bound.setdefault(key, bind(scan_of(table, WHERE)))

@@ -10,22 +10,22 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_shuffle.backends.chunks import Chunk
-from gpu_shuffle.columns.base import Context, Gathered, Spec, warn_once
+from gpu_shuffle.columns.base import Context, Feature, Gathered, Spec, warn_once
 from gpu_shuffle.columns.category import Category
+from gpu_shuffle.columns.column import DenseFeature
 from gpu_shuffle.columns.encoder import encode_all, members_of, specs_of
 from gpu_shuffle.columns.jagged import Jagged
 from gpu_shuffle.columns.padded import Padded
 from gpu_shuffle.columns.stack import Stack
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.outputs.one_batch import open_output
-from gpu_shuffle.rows import DeferredWarning
+from gpu_shuffle.rows import DeferredWarning, Vector, from_arrow
 from gpu_shuffle.serving import saving
 from gpu_shuffle.serving.bindings import Bindings
-from gpu_shuffle.serving.requests import WHERE, read_columns
-from gpu_shuffle.sources.fragments import DecodeRequest
+from gpu_shuffle.serving.requests import WHERE, Request, Wanted
+from gpu_shuffle.serving.scalars import encode_together
+from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.schemas import conform, without_null_type
-
-_UNTYPED = "null", "large_list<item: null>"
 
 
 class Encoder:
@@ -53,33 +53,31 @@ class Encoder:
         self._settings = {"device": device, "output": output}
         self._output, backend = open_output(output, device)
         self._context, self._warned = Context(backend, WHERE), set[DeferredWarning]()
-        self._unsigned = set[str]()
+        unsigned = set[str]()
         for category in (category for spec in specs.values() for category in _categories(spec)):
             if coding := category.own_coding():  # So that the first request need not wait.
                 with backend.background():
                     coding.lookup(self._context)
                 if coding.type == pa.uint64():
-                    self._unsigned.add(category.name)
+                    unsigned.add(category.name)
         self._bindings = {key: Bindings(spec) for key, spec in specs.items()}
         assumed = [pair for spec in specs.values() for pair in spec.assumed_types().items()]
-        self._assumed = dict(sorted(assumed, key=lambda pair: _detail(pair[1])))
-        self._names = list(dict.fromkeys(name for one in self._bindings.values() for name in one.columns))
-        self._whole = [name for spec in specs.values() for name in spec.whole_columns()]
+        self._wanted = Wanted(
+            list(dict.fromkeys(name for one in self._bindings.values() for name in one.columns)),
+            [name for spec in specs.values() for name in spec.whole_columns()],
+            dict(sorted(assumed, key=lambda pair: _detail(pair[1]))),
+            unsigned,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Encoder, **self._settings), (self._columns,)
 
     def __call__(self, rows: Any) -> dict[Any, Any]:
         """The batch of a dict of lists, a list of dicts or a frame."""
-        arrays = read_columns(rows, self._names, self._whole)
-        types = {name: str(array.type) for name, array in arrays.items()}
-        for name, type in types.items():
-            if type in _UNTYPED or name in self._unsigned:
-                arrays[name] = self._typed(name, arrays[name])
-                types[name] = str(arrays[name].type)
+        request = Request(rows, self._wanted)
         with suppress(ValueError):  # What was bound for earlier rows has the lengths of their vectors.
-            return self._encode(arrays, types, afresh=False)
-        return self._encode(arrays, types, afresh=True)
+            return self._encode(request, afresh=False)
+        return self._encode(request, afresh=True)
 
     @property
     def columns(self) -> dict[Any, str | Spec]:
@@ -95,30 +93,37 @@ class Encoder:
         """From a folder that `save` wrote, in this release or an earlier one. No code in it is run."""
         return cls(saving.load(path), device=device, output=output)
 
-    def _typed(self, name: str, array: pa.Array) -> pa.Array:
-        """As its specs want it, where its values do not say."""
-        type = array.type
-        if pa.types.is_null(item := arrow_types.item_type(type)):
-            wanted = self._assumed.get(name, type)
-            type = wanted if pa.types.is_null(type) or arrow_types.is_list(wanted) else pa.large_list(wanted)
-        elif pa.types.is_integer(item):
-            type = arrow_types.with_leaf(type, pa.uint64())
-        return conform(array, type, name, WHERE)
-
-    def _encode(self, arrays: Mapping[str, pa.Array], types: Mapping[str, str], *, afresh: bool) -> dict[Hashable, Any]:
-        features = {key: bindings.feature(arrays, types, afresh=afresh) for key, bindings in self._bindings.items()}
-        untyped = {name: arrays[name] for name, type in types.items() if "null" in type}
-        typed = {name: conform(one, without_null_type(one.type), name, WHERE) for name, one in untyped.items()}
+    def _encode(self, request: Request, *, afresh: bool) -> dict[Hashable, Any]:
+        features = {key: bindings.feature(request, afresh=afresh) for key, bindings in self._bindings.items()}
         context, backend = replace(self._context, warnings=set()), self._context.backend
-        request = DecodeRequest(backend, [one for feature in features.values() for one in feature.projections], {})
-        slots = [slot for feature in features.values() for slot in feature.slots]
+
+        def vector(projection: Projection) -> Vector:
+            array = request.array(projection.column)
+            array = conform(array, without_null_type(array.type), projection.column, WHERE)
+            return from_arrow(projection.apply(array, WHERE)).map(backend.upload)
+
+        def vectors_of(feature: Feature) -> list[Vector]:
+            pairs = zip(feature.scalars, feature.projections, strict=True)
+            return [encoded.get(id(item)) or vector(projection) for item, projection in pairs]
+
         with backend.foreground(self._output.stream(backend)):
-            inputs, lists = encode_all(features.values(), context, request.upload({**arrays, **typed}, WHERE))
-            chunk = Chunk.of_batch(backend, slots, inputs, lists, len(arrays[self._names[0]]))
-            batch = {
-                key: member.feature.assemble_joined([Gathered(chunk, member)], self._output)(0, 1)[0]
-                for key, member in members_of(features).items()
-            }
+            scalars = (item for feature in features.values() for item in feature.scalars if item)
+            encoded = encode_together(context, request, scalars)
+            batch, others = dict.fromkeys(features), {}
+            for key, feature in features.items():
+                if (
+                    isinstance(feature, DenseFeature)
+                    and not feature.shape
+                    and (own := encoded.get(id(feature.items[0])))
+                ):
+                    batch[key] = self._output.convert(own.values, feature.items[0].dtype)
+                else:
+                    others[key] = feature
+            inputs, lists = encode_all(others.values(), context, vectors_of)
+            slots = [slot for feature in others.values() for slot in feature.slots]
+            chunk = Chunk.of_batch(backend, slots, inputs, lists, request.count)
+            for key, member in members_of(others).items():
+                (batch[key],) = member.feature.assemble_joined([Gathered(chunk, member)], self._output)(0, 1)
         warn_once(self._warned, context.warnings)
         return batch
 

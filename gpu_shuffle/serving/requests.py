@@ -1,9 +1,10 @@
-"""From the rows that an `Encoder` is given to an Arrow array for each column."""
+"""The rows that an `Encoder` is given, as columns."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,23 +13,93 @@ from gpu_shuffle.common import arrow_types, checks
 from gpu_shuffle.sources.fields import MAP_FIELDS
 from gpu_shuffle.sources.fragments import ROW
 from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.schemas import conform
 
 WHERE = "the rows"
+
+_FEW_ROWS = 16
+_PYTHON_TYPES = {bool: "bool", int: "int64", float: "double", str: "large_string", bytes: "large_binary"}
 
 _plain = lru_cache(256)(arrow_types.plain)
 
 
-def read_columns(rows: Any, names: Collection[str], whole: Collection[str]) -> dict[str, pa.Array]:
-    """In plain types. Python's values leave the null type wherever they show no other."""
+class Wanted(NamedTuple):
+    """The columns that some specs read."""
+
+    names: Sequence[str]
+    whole: Collection[str]
+    assumed: Mapping[str, pa.DataType]
+    """For where the values show no type."""
+    unsigned: Collection[str]
+    """Those with a vocabulary of uint64, whatever a request's own integers are."""
+
+
+class Request:
+    """Python's values leave the null type wherever they show no other."""
+
+    def __init__(self, rows: Any, wanted: Wanted) -> None:
+        columns, self._wanted = _columns(rows, wanted), wanted
+        self.count = len(columns[wanted.names[0]])
+        self.types: dict[str, str] = {}
+        """Plain types, as text."""
+        self.scalars: dict[str, Sequence[Any]] = {}
+        """The columns that are simple Python values, and so need no array of their own."""
+        self._arrays: dict[str, pa.Array] = {}
+        for name, values in columns.items():
+            kind = None if isinstance(values, pa.Array) else _scalar_type(frozenset(map(type, values)))
+            if kind and self._is_as_wanted(name, kind, values):
+                self.types[name], self.scalars[name] = kind, values
+            else:
+                self._arrays[name] = self._typed(name, values)
+                self.types[name] = str(self._arrays[name].type)
+
+    def array(self, name: str) -> pa.Array:
+        return self._typed(name, self.scalars[name]) if name in self.scalars else self._arrays[name]
+
+    def _is_as_wanted(self, name: str, kind: str, values: Sequence[Any]) -> bool:
+        if kind == "int64" and not all(-(2**63) <= value < 2**63 for value in values if value):
+            return False
+        return name not in (self._wanted.assumed if kind == "null" else self._wanted.unsigned)
+
+    def _typed(self, name: str, values: Any) -> pa.Array:
+        array = values if isinstance(values, pa.Array) else _to_arrow(name, values)
+        type = array.type
+        if pa.types.is_null(item := arrow_types.item_type(type)):
+            assumed = self._wanted.assumed.get(name, type)
+            type = assumed if pa.types.is_null(type) or arrow_types.is_list(assumed) else pa.large_list(assumed)
+        elif name in self._wanted.unsigned and pa.types.is_integer(item):
+            type = arrow_types.with_leaf(type, pa.uint64())
+        return conform(array, type, name, WHERE)
+
+
+@lru_cache(256)
+def _scalar_type(types: frozenset[type]) -> str | None:
+    """What Arrow would infer for values of these types, if they are simple."""
+    if not (given := types - {NoneType}):
+        return "null"
+    if len(given) > 1:
+        return "double" if given == {int, float} else None
+    (only,) = given
+    if issubclass(only, np.integer | np.float32 | np.float64) and not issubclass(only, np.timedelta64):
+        return str(pa.from_numpy_dtype(only))
+    return _PYTHON_TYPES.get(only)
+
+
+def _columns(rows: Any, wanted: Wanted) -> Mapping[str, Any]:
     if isinstance(rows, Mapping):
-        if all(isinstance(values, list | tuple) for values in rows.values()):
-            return _from_lists(rows, names)
+        lists = {name: list(values) if _is_short_vector(values) else values for name, values in rows.items()}
+        if all(isinstance(values, list | tuple) for values in lists.values()):
+            return _from_lists(lists, wanted.names)
     elif checks.is_list(rows) and all(isinstance(row, Mapping) for row in rows):
         given = dict.fromkeys(name for row in rows for name in row)
-        return _from_lists({name: [row.get(name) for row in rows] for name in given}, names)
+        return _from_lists({name: [row.get(name) for row in rows] for name in given}, wanted.names)
     elif isinstance(rows, str | os.PathLike | Sequence):  # A request's text must never be opened as a path.
         raise TypeError(f"An Encoder takes a dict of lists, a list of dicts or a frame, got a {type(rows).__name__}.")
-    return _from_frame(rows, names, whole)
+    return _from_frame(rows, wanted.names, wanted.whole)
+
+
+def _is_short_vector(values: Any) -> bool:
+    return type(values) is np.ndarray and values.ndim == 1 and len(values) <= _FEW_ROWS and values.dtype.kind in "iuf"
 
 
 def _from_frame(frame: Any, names: Collection[str], whole: Collection[str]) -> dict[str, pa.Array]:
@@ -50,17 +121,14 @@ def _from_frame(frame: Any, names: Collection[str], whole: Collection[str]) -> d
     return columns
 
 
-def _from_lists(lists: Mapping[str, Sequence[Any]], names: Collection[str]) -> dict[str, pa.Array]:
+def _from_lists(lists: Mapping[str, Sequence[Any]], names: Collection[str]) -> dict[str, Sequence[Any]]:
     counts = {len(values): name for name, values in lists.items()}
     if len(counts) > 1:
         shown = " and ".join(f"{name!r} has {count:,}" for count, name in list(counts.items())[:2])
         raise ValueError(f"The lists of a dict must have the same number of rows, but {shown}. Make them equal.")
     if not (count := next(iter(counts), 0)):
         raise ValueError("There are no rows to encode. Pass at least one.")
-    return {
-        name: pa.array(np.arange(count)) if name == ROW else _to_arrow(name, lists.get(name) or _field(lists, name))
-        for name in names
-    }
+    return {name: list(range(count)) if name == ROW else lists.get(name) or _field(lists, name) for name in names}
 
 
 def _to_arrow(name: str, values: Sequence[Any]) -> pa.Array:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpu_shuffle.backends.blocks import as_array, slab_array
+from gpu_shuffle.backends.blocks import as_array
 from gpu_shuffle.backends.cpu import (
     counts,
     dictionaries,
@@ -126,4 +125,4 @@ class CpuBackend:
         return counts.HashCounter()
 
     def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
-        return jagged.key_major(partial(slab_array, self), tables, bounds)
+        return jagged.key_major(self.slab, tables, bounds)

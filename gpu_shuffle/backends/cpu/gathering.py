@@ -7,7 +7,7 @@ from numba import int64
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cpu import jit
-from gpu_shuffle.backends.cpu.jit import LINE, address, copy_bytes, helper, i64, kernel, prefetch, u8, u16, u32, u64
+from gpu_shuffle.backends.cpu.jit import LINE, address, helper, i64, kernel, prefetch, u8, u16, u32, u64
 from gpu_shuffle.backends.cpu.packing import rows_in_tile
 from gpu_shuffle.rows import Layout
 from gpu_shuffle.rows.layout import (
@@ -49,20 +49,6 @@ def take_rows(words: NDArray[np.uint64], rows: NDArray[np.int64], taken: NDArray
 @helper
 def _rows_ahead(size: int) -> int:
     return 1 + _AHEAD_BYTES // (size + LINE)
-
-
-@helper
-def _stream(to: int, source: int, size: int, next_source: int) -> None:
-    """Copy past the caches. An ordinary write first reads each line, which takes as long as the gather's reads."""
-    done = min(size, -to % LINE)
-    if done:
-        copy_bytes(to, source, done)
-    while done + LINE <= size:
-        prefetch(next_source + done)
-        jit.stream_line(to + done, source + done)
-        done += LINE
-    if done < size:
-        copy_bytes(to + done, source + done, size - done)
 
 
 @kernel
@@ -110,7 +96,7 @@ def _gather(
                 field = u64(fields_at + 32 * (slot[START] + element))
                 word = u64(tile_at + 8 * tile_rows * int64(field[WORD]))
                 _unpack(staged + element * itemsize, itemsize, width, word, filled, field)
-            _stream(to, staged, filled * width * itemsize, staged)
+            jit.stream_bytes(to, staged, filled * width * itemsize, staged)
     jit.finish_streaming()
 
 
@@ -124,13 +110,13 @@ def _copy_straight(
     for i in range(count):
         row, later = table + row_bytes * rows[i], table + row_bytes * rows[min(i + ahead, known - 1)]
         if direct:
-            _stream(to + i * size, row, size, later)
+            jit.stream_bytes(to + i * size, row, size, later)
             prefetch(later + size - 1)
         else:
             jit.prefetch_span(later, size)
             jit.copy_row(staged + i * size, row, size)
     if not direct:
-        _stream(to, staged, count * size, staged)
+        jit.stream_bytes(to, staged, count * size, staged)
 
 
 @helper

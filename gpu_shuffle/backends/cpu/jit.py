@@ -7,6 +7,7 @@ and in a fraction of the time; and LLVM vectorises their loops, which have no ne
 from collections.abc import Callable
 from typing import Any
 
+import pyarrow as pa
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -32,7 +33,8 @@ def address(array: NDArray[Any]) -> int:
     """Where a contiguous array starts. The caller keeps the array alive while a kernel uses it."""
     if not array.flags.c_contiguous:
         raise ValueError("A kernel was given an array that is not contiguous.")
-    return int(array.__array_interface__["data"][0])
+    start: int = pa.py_buffer(array).address  # It takes a sixth of the time of NumPy's own ways.
+    return start
 
 
 def _pointer_to(element: Any) -> Any:
@@ -130,6 +132,20 @@ def prefetch_span(start: int, size: int) -> None:
     while offset < size:
         prefetch(start + offset)
         offset += LINE
+
+
+@helper
+def stream_bytes(to: int, source: int, size: int, next_source: int) -> None:
+    """Copy past the caches. An ordinary write first reads each line, which takes as long as a gather's reads."""
+    done = min(size, -to % LINE)
+    if done:
+        copy_bytes(to, source, done)
+    while done + LINE <= size:
+        prefetch(next_source + done)
+        stream_line(to + done, source + done)
+        done += LINE
+    if done < size:
+        copy_bytes(to + done, source + done, size - done)
 
 
 @helper

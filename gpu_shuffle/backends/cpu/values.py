@@ -1,5 +1,6 @@
 """Casts, hashes and vocabulary look-ups."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,12 @@ def hash_items(items: Vector) -> NDArray[np.uint64]:
     return hashes
 
 
-def look_up(lookup: Lookup, items: Vector, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
-    codes = np.empty(items.size, np.int64)
-    table = map(address, (lookup.directory, lookup.hashes, lookup.places))
-    wanted = *addresses_of(items), address(hashes), items.size
-    _look_up(lookup.shift, *table, *addresses_of(lookup.items), *wanted, address(codes))
+def look_up(lookups: Sequence[Lookup], items: Vector, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+    codes, count = np.empty(items.size, np.int64), items.size // len(lookups)
+    (data, offsets), hashes_at, to = addresses_of(items), address(hashes), address(codes)
+    for run, (shift, directory, known, places, values) in enumerate(lookups):
+        table, skip = (address(directory), address(known), address(places), *addresses_of(values)), 8 * count * run
+        _look_up(shift, *table, data, offsets and offsets + skip, hashes_at + skip, count, to + skip)
     return codes
 
 
@@ -59,9 +61,8 @@ def unpack_mask(mask: NDArray[np.uint8], first: int, count: int) -> NDArray[np.b
 
 def addresses_of(items: Vector) -> tuple[int, int]:
     """Of the bytes and of their offsets; integers have no offsets."""
-    if items.offsets is None:
-        return address(np.asarray(items.values)), 0
-    return address(np.asarray(items.children[0].values)), address(items.offsets)
+    data: Any = items.values if items.offsets is None else items.children[0].values
+    return address(data), 0 if items.offsets is None else address(items.offsets)
 
 
 @helper

@@ -1,5 +1,7 @@
 """Casts, hashes, vocabulary look-ups and null masks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gpu_shuffle.backends.cuda.jit import launch
@@ -29,11 +31,13 @@ def hash_items(items: Vector) -> Array:
     return hashes
 
 
-def look_up(lookup: Lookup, items: Vector, hashes: Array) -> Array:
-    codes = cp.empty(items.size, np.int64)
-    table = lookup.shift, lookup.directory, lookup.hashes, lookup.places
-    strings = items.offsets is not None, *_arrays(lookup.items), *_arrays(items)
-    launch("look_up", items.size, *table, *strings, hashes, items.size, codes)
+def look_up(lookups: Sequence[Lookup], items: Vector, hashes: Array) -> Array:
+    codes, count = cp.empty(items.size, np.int64), items.size // len(lookups)
+    data, offsets = _arrays(items)
+    for run, lookup in enumerate(lookups):
+        table, first = (lookup.shift, lookup.directory, lookup.hashes, lookup.places), run * count
+        strings = items.offsets is not None, *_arrays(lookup.items), data, offsets[first:]
+        launch("look_up", count, *table, *strings, hashes[first:], count, codes[first:])
     return codes
 
 

@@ -216,7 +216,9 @@ def test_a_look_up_tells_apart_strings_whose_hashes_collide(cuda):
     def codes(known, wanted):
         directory, hashes, places = cuda.upload_all([np.array([0, 3, 3]), np.array([4, 5, 5], "u8"), np.arange(3)])
         wanted_hashes = cuda.upload(np.array([5, 5, 5, 5, 2**63], "u8"))
-        return cuda.download(cuda.look_up(Lookup(63, directory, hashes, places, known), wanted, wanted_hashes)).tolist()
+        return cuda.download(
+            cuda.look_up([Lookup(63, directory, hashes, places, known)], wanted, wanted_hashes)
+        ).tolist()
 
     assert codes(texts(cuda, ["x", "ab", "ac"]), texts(cuda, ["ac", "ab", "abc", "x", "ab"])) == [3, 2, 0, 0, 0]
     assert codes(*(Vector(n, values=cuda.runs(0, n, 0, 1)) for n in (3, 5))) == [2, 2, 2, 2, 0]
@@ -269,7 +271,7 @@ def test_a_warp_writes_32_neighbouring_elements_of_each_output(simulated, machin
     outputs = [
         *(words, backend.runs(0, 3, 5, count), backend.take_rows(wide, shuffled)),
         *(backend.list_offsets(offsets, shuffled)[0], backend.cast_to_float(numbers, "int64", "float16")),
-        *(backend.hash_items(text), backend.look_up(lookup, text, hashes)),
+        *(backend.hash_items(text), backend.look_up([lookup], text, hashes)),
         *scalars.layout.slot_views(backend.gather(scalars.layout, scalars.words, shuffled), count),
     ]
     monkeypatch.setattr(jit, "_MAX_LAYERS", 1)  # So that the first warp is also the first of the matrix.
