@@ -126,7 +126,7 @@ class JaggedFeature(Feature):
 
     @cached_property
     def slots(self) -> Sequence[Slot]:
-        widths = ("int32", len(self.items)), (self._dtype, len(self._singles))
+        widths = ("uint32", len(self.items)), (self._dtype, len(self._singles))
         return [Slot(dtype, (width,), (1,) * width) for dtype, width in widths if width]
 
     @property
@@ -152,9 +152,9 @@ class JaggedFeature(Feature):
             else:
                 scalars.append(item.numbers.encode(context, vector))
                 present = vector.present(xp) if item.drops_nulls else None
-                counts.append(xp.ones(vector.size, np.int32) if present is None else present)
+                counts.append(xp.ones(vector.size, np.uint32) if present is None else present)
         joined = [_row_by_row(context.backend, lists, counts[: len(lists)])] if lists else []
-        return [count.astype(np.int32, copy=False) for count in counts] + scalars, joined
+        return [count.astype(np.uint32, copy=False) for count in counts] + scalars, joined
 
     def by_table(self, table_of: Callable[[str], int]) -> Sequence[Feature]:
         tables: dict[int, list[_Item]] = {}

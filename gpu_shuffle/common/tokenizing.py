@@ -72,7 +72,7 @@ class WordTokenizer:
     """Turns a column of strings into lists of strings, by a function."""
 
     def __init__(self, function: Any) -> None:
-        if not callable(function) or isinstance(function, type):
+        if not callable(function):
             raise TypeError(
                 "Here tokenizer must be a function from a string to its words, such as str.split, got "
                 f"{reprlib.repr(function)}. For a tokenizer's own ids, use Ragged or Padded."

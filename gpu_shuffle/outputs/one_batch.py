@@ -1,6 +1,7 @@
 """A chunk that is one batch, in the arrays of torch, NumPy or CuPy."""
 
 import importlib
+from types import SimpleNamespace
 from typing import Any
 
 from gpu_shuffle.backends.choice import Device
@@ -21,7 +22,10 @@ class ArrayOutput:
         return value.reshape(shape)
 
     def stream(self, backend: Backend) -> Any:
-        return None if backend.device == "cpu" else backend.xp.cuda.get_current_stream()
+        """Named as torch names its own."""
+        return (
+            None if backend.device == "cpu" else SimpleNamespace(cuda_stream=backend.xp.cuda.get_current_stream().ptr)
+        )
 
     def convert(self, array: Array, dtype: str) -> Any:
         if dtype == "bfloat16":

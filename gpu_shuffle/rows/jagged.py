@@ -15,7 +15,7 @@ class KeyedRows(NamedTuple):
     """Each one's place among all the keys, on the host."""
     num_lists: int
     counts: Array
-    """int32, of shape (rows, keys)."""
+    """uint32, of shape (rows, keys)."""
     items: Array
     starts: Array
     """Where in `items` each row's lists lie, one after another."""

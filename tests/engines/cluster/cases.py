@@ -41,7 +41,15 @@ def cases(folder):
         "lanes": gs.Lanes(),
         "custom": gs.Custom(every_third_twice),
     }
+    words = pa.table({"word": ["w3é", "w1é", "w8é"], "rank": [3, 1, 8], "tags": [[1], [], [8, 9]]})
+    joined, sparse = gs.join(parquet, words, on="word"), gs.Jagged(["tokens", "rank", "key", "tags"])
+    groups = gs.group(gs.join(parquet, words, on="word"), "small", sort="when")
+    history = {"keys": gs.Padded("key", length=9, keep="last"), "ranks": gs.Ragged("rank", fill=0), "row": "_row"}
     return {
+        "join": (joined, {"columns": {"sparse": sparse, "dense": gs.Stack(["key", "rank"], fill=0)}}),
+        "join, by its columns": (joined, {"columns": {"sparse": sparse}, "order": gs.Stratified("rank")}),
+        "group": (gs.split(groups, [0.6, 0.4])[0], {"columns": history, "order": gs.ByLength("ranks")}),
+        "split by a key": (gs.split(joined, [0.5, 0.5], by="key")[1], {"columns": {"sparse": sparse}}),
         **{name: (parquet, {**mixed, "order": order}) for name, order in orders.items()},
         "drop last": (parquet, {**mixed, "drop_last": True, "seed": 7}),
         "no statistics": (folder / "bare", mixed),

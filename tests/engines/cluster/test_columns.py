@@ -60,6 +60,19 @@ def test_a_vocabulary_of_files_is_counted_on_the_workers(client, source, monkeyp
         assert gs.vocabulary(source, column, **options) == expected != []
 
 
+def test_many_columns_and_statistics_are_fitted_on_the_workers(client, source, monkeypatch):
+    joined = gs.join(source, {"word": ["w1é", "w2é"], "rank": [1, 2]}, on="word")
+
+    def fit():
+        counts = gs.vocabulary(joined, ["word", "rank", "tokens"], counts=True)
+        return [list(one.items()) for one in counts.values()], gs.statistics(joined, ["key", "rank"])
+
+    counts, figures = fit()
+    monkeypatch.setattr(RowGroup, "read_stored", not_here)
+    with client.as_current():
+        assert fit() == (counts, {name: pytest.approx(one) for name, one in figures.items()})
+
+
 def test_only_counts_of_a_frame_reach_the_caller(client, monkeypatch):
     frame = dd.from_map(lambda n: pd.DataFrame({"x": np.arange(1_000_000) % (n + 2)}), range(4), meta={"x": int})
     monkeypatch.setattr(DaskSlice, "read_stored", not_here)
