@@ -57,7 +57,7 @@ def train(folder: Path, epochs: int) -> None:
                 optimiser.step()
             ours, popular = hit_rates(model, held_out)
             print(
-                f"Epoch {epoch}: the next airport is in the model's top {TOP} for {ours:.0%}, by popularity {popular:.0%}"
+                f"Epoch {epoch}: the model's top {TOP} has the next airport for {ours:.0%}, popularity's {popular:.0%}"
             )
     gs.Encoder(columns).save(folder / "served")
     torch.save(model.state_dict(), folder / "served" / "model.pt")
