@@ -97,8 +97,9 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
                 f'they would not be text, and would get other codes. Pass types={{{name!r}: "string"}} to each Csv '
                 "that has this column."
             )
-        stored_items = (arrow_types.item_type(arrow_types.plain(stored)) for _, stored in scan.stored_types(name))
-        if all(map(pa.types.is_null, stored_items)):  # Such a column has no type for a vocabulary to match.
+        if scan.is_untyped(name) and not arrow_types.is_list(
+            arrow_types.item_type(type)
+        ):  # No vocabulary could match it.
             coding = Coding(name, pa.int64(), None, 1)
         else:
             coding = self.coding(arrow_types.item_type(projection.result_type(type)))

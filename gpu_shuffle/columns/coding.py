@@ -22,8 +22,8 @@ _KINDS = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
 def check_categorical(column: str, type: pa.DataType) -> None:
     if _kind(type) is None:
         raise ValueError(
-            f"Column {column!r} holds {type}, but categories are made of strings, binary, integers or bools, "
-            "or lists of them. Write it as one of those, or load it with Column."
+            f"Column {column!r} holds {'lists of ' * arrow_types.is_list(type)}{type}, but categories are made of "
+            "strings, binary, integers or bools, or flat lists of them. Write it as one of those, or load it with Column."
         )
 
 
@@ -34,9 +34,11 @@ def vocabulary_type(type: pa.DataType) -> pa.DataType:
 
 def type_of(items: Any) -> pa.DataType:
     """The plain type of a vocabulary that is not empty."""
-    if isinstance(items[0], int) and max(items) >= 2**63:
+    first = next((index for index, item in enumerate(items) if item is not None), 0)
+    if isinstance(items[first], int) and any(isinstance(item, int) and item >= 2**63 for item in items):
         return pa.uint64()
-    return arrow_types.plain(_as_arrow(items[:1], pa.null()).type)
+    type = arrow_types.plain(_as_arrow(items[first : first + 1], pa.null()).type)
+    return pa.int64() if pa.types.is_null(type) else type
 
 
 class Coding:
@@ -102,7 +104,7 @@ def _checked_items(column: str, type: pa.DataType, items: Any) -> pa.Array:
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ValueError(
             f"The vocabulary of column {column!r} must hold values of its type, {type}: {error}. "
-            f"vocabulary(source, {column!r}) gives one that does."
+            f"vocabulary(source, {column!r}) gives one that does; if the column is at fault, convert its values."
         ) from None
     if array.null_count:
         raise ValueError(f"The vocabulary of column {column!r} holds a null. Remove it: nulls always get code 0.")

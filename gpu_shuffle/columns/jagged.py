@@ -70,8 +70,8 @@ class Jagged(Spec):
         return [name for _, spec in self.items for name in spec.whole_columns()]
 
     def assumed_types(self) -> Mapping[str, pa.DataType]:
-        assumed = (pair for _, spec in self.items for pair in spec.assumed_types().items())
-        return {name: arrow_types.item_type(type) for name, type in assumed}
+        texts = (spec for _, spec in self.items if spec.tokenizer is not None)
+        return {name: type for spec in texts for name, type in spec.assumed_types().items()}
 
     def bind(self, scan: Scan) -> Feature:
         return self.combine([bind(scan) for _, bind in self.binders()])
@@ -80,15 +80,15 @@ class Jagged(Spec):
         return [Binder(spec.name, partial(_bind_item, place, spec)) for place, (_, spec) in enumerate(self.items)]
 
     def combine(self, bound: Sequence["_Item"]) -> Feature:
-        items, by_type = bound, {item.numbers.dtype: item.numbers.column for item in bound}
-        if len(by_type) > 1:
-            if not by_type.keys().isdisjoint(dtypes.FLOATS):
-                shown = ", ".join(f"{column!r} is {dtype}" for dtype, column in by_type.items())
-                raise ValueError(
-                    f'A Jagged has one type, but {shown}. Give each the same, as in Ragged(name, dtype="int64"), or '
-                    "put weights in a Jagged of their own."
-                )
-            items = [one._replace(numbers=replace(one.numbers, casts=(one.numbers.dtype, "int64"))) for one in items]
+        by_type = {item.numbers.dtype: item.numbers.column for item in bound if item.is_typed}
+        if len(by_type) > 1 and not by_type.keys().isdisjoint(dtypes.FLOATS):
+            shown = ", ".join(f"{column!r} is {dtype}" for dtype, column in by_type.items())
+            raise ValueError(
+                f'A Jagged has one type, but {shown}. Give each the same, as in Ragged(name, dtype="int64"), or put '
+                "weights in a Jagged of their own."
+            )
+        dtype = next(iter(by_type)) if len(by_type) == 1 else "int64"
+        items = [item if item.numbers.dtype == dtype else item.cast(dtype) for item in bound]
         return JaggedFeature(tuple(key for key, _ in self.items), tuple(sorted(items, key=lambda one: not one.is_list)))
 
 
@@ -98,6 +98,12 @@ class _Item(NamedTuple):
     numbers: Numbers
     is_list: bool
     drops_nulls: bool = False
+    is_typed: bool = True
+    """False for a column of nothing but nulls, which takes the others' type."""
+
+    def cast(self, dtype: str) -> "_Item":
+        casts = (self.numbers.dtype, dtype) if self.is_typed else (dtype,)
+        return self._replace(numbers=replace(self.numbers, casts=casts))
 
 
 @dataclass(frozen=True)
@@ -211,9 +217,10 @@ def _bind_item(place: int, spec: Ragged | Category, scan: Scan) -> _Item:
             raise ValueError(f"Jagged takes lists of numbers, but {spec.name!r} holds {type}. Load it with Ragged.")
     else:
         (numbers,) = Column(spec.name, dtype=spec.dtype, fill=spec.fill or 0).bind_numbers(scan).items
+    is_typed = spec.dtype is not None or spec.tokenizer is not None or not scan.is_untyped(spec.name)
     if spec.dtype is None and numbers.dtype not in dtypes.FLOATS:  # Embeddings take no narrow integers.
         numbers = replace(numbers, casts=("int64",))
-    return _Item(place, numbers, is_list, not is_list and spec.fill is None)
+    return _Item(place, numbers, is_list, not is_list and spec.fill is None, is_typed)
 
 
 def _row_by_row(backend: Backend, keys: Sequence[Lists], counts: Sequence[Array]) -> Lists:
@@ -231,7 +238,8 @@ def _keyed_rows(gathered: Gathered) -> KeyedRows:
     (chunk, member), feature = gathered, gathered.member.feature
     assert isinstance(feature, JaggedFeature)
     counts, *scalars = chunk.slots[member.slots]
-    # A kernel reads nothing of what the keys lack, so the other arrays stand in for it.
-    items, starts = next(((one.source, one.starts) for one in chunk.lists[member.lists]), None) or scalars * 2
+    lists = chunk.lists[member.lists]
+    # A kernel reads nothing of what the keys lack, so other arrays stand in for it.
+    items, starts = (lists[0].source, lists[0].starts) if lists else (scalars[0], chunk.backend.empty(1, np.int64))
     places = np.array([item.place for item in feature.items])
     return KeyedRows(places, len(feature._lists), counts, items, starts, scalars[0] if scalars else items)

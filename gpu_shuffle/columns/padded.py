@@ -68,6 +68,8 @@ class Padded(Spec):
     item: InitVar[str | Category | None] = None
 
     def __post_init__(self, item: str | Category | None) -> None:
+        if item is not None and self.name is not None:
+            raise TypeError("Padded takes one column, but got both name and item. Leave one out.")
         checks.assign(self, name=self.name if item is None else item)
         if not isinstance(self.name, Category):
             checks.column_name("Padded's name", self.name)

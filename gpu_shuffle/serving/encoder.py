@@ -53,20 +53,21 @@ class Encoder:
         self._settings = {"device": device, "output": output}
         self._output, backend = open_output(output, device)
         self._context, self._warned = Context(backend, WHERE), set[DeferredWarning]()
-        unsigned = set[str]()
+        ids: dict[str, pa.DataType] = {}
         for category in (category for spec in specs.values() for category in _categories(spec)):
+            ids.setdefault(category.name, pa.int64())
             if coding := category.own_coding():  # So that the first request need not wait.
                 with backend.background():
                     coding.lookup(self._context)
                 if coding.type == pa.uint64():
-                    unsigned.add(category.name)
+                    ids[category.name] = coding.type
         self._bindings = {key: Bindings(spec) for key, spec in specs.items()}
         assumed = [pair for spec in specs.values() for pair in spec.assumed_types().items()]
         self._wanted = Wanted(
             list(dict.fromkeys(name for one in self._bindings.values() for name in one.columns)),
             [name for spec in specs.values() for name in spec.whole_columns()],
             dict(sorted(assumed, key=lambda pair: _detail(pair[1]))),
-            unsigned,
+            ids,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

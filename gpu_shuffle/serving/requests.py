@@ -1,16 +1,19 @@
 """The rows that an `Encoder` is given, as columns."""
 
+import numbers
 import os
 from collections.abc import Collection, Mapping, Sequence
+from datetime import date, datetime
 from functools import lru_cache
 from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpu_shuffle.common import arrow_types, checks
-from gpu_shuffle.sources.fields import MAP_FIELDS
+from gpu_shuffle.sources.fields import MAP_FIELDS, null_items, with_items
 from gpu_shuffle.sources.fragments import ROW
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.schemas import conform
@@ -30,8 +33,8 @@ class Wanted(NamedTuple):
     whole: Collection[str]
     assumed: Mapping[str, pa.DataType]
     """For where the values show no type."""
-    unsigned: Collection[str]
-    """Those with a vocabulary of uint64, whatever a request's own integers are."""
+    ids: Mapping[str, pa.DataType]
+    """Those that get codes, each with the type for its numbers: uint64 where its vocabulary has that."""
 
 
 class Request:
@@ -59,17 +62,34 @@ class Request:
     def _is_as_wanted(self, name: str, kind: str, values: Sequence[Any]) -> bool:
         if kind == "int64" and not all(-(2**63) <= value < 2**63 for value in values if value):
             return False
-        return name not in (self._wanted.assumed if kind == "null" else self._wanted.unsigned)
+        if kind == "null":
+            return name not in self._wanted.assumed
+        ids = self._wanted.ids.get(name)
+        return ids is None or (kind not in ("double", "float") and not pa.types.is_uint64(ids))
 
     def _typed(self, name: str, values: Any) -> pa.Array:
         array = values if isinstance(values, pa.Array) else _to_arrow(name, values)
-        type = array.type
-        if pa.types.is_null(item := arrow_types.item_type(type)):
-            assumed = self._wanted.assumed.get(name, type)
-            type = assumed if pa.types.is_null(type) or arrow_types.is_list(assumed) else pa.large_list(assumed)
-        elif name in self._wanted.unsigned and pa.types.is_integer(item):
-            type = arrow_types.with_leaf(type, pa.uint64())
-        return conform(array, type, name, WHERE)
+        if (ids := self._wanted.ids.get(name)) is not None:
+            array = _as_ids(name, array, ids)
+        if array.type in (pa.null(), pa.large_list(pa.null())):
+            return conform(array, self._wanted.assumed.get(name, array.type), name, WHERE)
+        return array
+
+
+def _as_ids(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
+    """JSON and pandas make floats of integers, and NaN of a missing string."""
+    if isinstance(array.type, pa.LargeListType):
+        return with_items(array, lambda items: _as_ids(name, items, type))
+    if pa.types.is_floating(array.type):
+        if array.is_null(nan_is_null=True).false_count == 0:
+            return pa.nulls(len(array))
+        if (largest := pc.max(pc.abs(array)).as_py()) >= 2 ** np.finfo(array.type.to_pandas_dtype()).nmant * 2:
+            raise ValueError(
+                f"Column {name!r} of {WHERE} has the float {largest}, which may be a rounded id. Pass integers."
+            )
+    elif not (pa.types.is_integer(array.type) and pa.types.is_uint64(type)):
+        return array
+    return conform(array, type, name, WHERE)
 
 
 @lru_cache(256)
@@ -111,14 +131,14 @@ def _from_frame(frame: Any, names: Collection[str], whole: Collection[str]) -> d
                     f"{type(values).__name__}. Pass one row as a list of one dict: encoder([row])."
                 )
     scan = open_source(frame).as_whole(whole)
-    types = {name: scan.type_of(name) for name in names}
+    # Where no row has anything in a column, there is no telling which fields it lacks.
+    roots = {name: name.partition(".")[0] for name in names if name not in scan.names}
+    read = {name: root for name, root in roots.items() if root in scan.names and scan.is_untyped(root)}
+    types = {column: scan.type_of(column) for column in map(read.get, names, names)}
     pieces = [piece for fragment in scan.fragments for piece in fragment.read(types)]
-    columns = {name: pa.concat_arrays([piece[name] for piece in pieces]) for name in names}
-    for name, array in columns.items():
-        stored = {arrow_types.plain(type) for _, type in scan.stored_types(name)}
-        if stored == {pa.null()} or stored == {pa.large_list(pa.null())}:
-            columns[name] = pa.array(array.to_pylist(), stored.pop())
-    return columns
+    arrays = {column: pa.concat_arrays([piece[column] for piece in pieces]) for column in types}
+    arrays |= {column: null_items(arrays[column]) for column in types if scan.is_untyped(column)}
+    return {name: arrays[read.get(name, name)] for name in names}
 
 
 def _from_lists(lists: Mapping[str, Sequence[Any]], names: Collection[str]) -> dict[str, Sequence[Any]]:
@@ -131,19 +151,33 @@ def _from_lists(lists: Mapping[str, Sequence[Any]], names: Collection[str]) -> d
     return {name: list(range(count)) if name == ROW else lists.get(name) or _field(lists, name) for name in names}
 
 
-def _to_arrow(name: str, values: Sequence[Any]) -> pa.Array:
+def _to_arrow(name: str, given: Sequence[Any]) -> pa.Array:
     try:
-        type = _plain(pa.infer_type(values))
+        values = list(map(_as_arrow_takes, given))
+        if {date, datetime} <= set(map(type, values)):
+            raise TypeError("it has both dates and times")
+        inferred = _plain(pa.infer_type(values, from_pandas=True))
+        if pa.types.is_floating(arrow_types.innermost(inferred)):
+            return pa.array(values, inferred)
         try:
-            return pa.array(values, type)
+            return pa.array(values, inferred, from_pandas=True)  # NaN is how pandas spells a gap in any type.
         except OverflowError:
-            return pa.array(values, arrow_types.with_leaf(type, pa.uint64()))
+            return pa.array(values, arrow_types.with_leaf(inferred, pa.uint64()), from_pandas=True)
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise TypeError(f"Column {name!r} of {WHERE} has no Arrow type: {error}. Give its values one type.") from None
 
 
+def _as_arrow_takes(value: Any) -> Any:
+    """Arrow takes no tensor and no matrix, and would take an empty array's type for the column's."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()[()]
+    if isinstance(value, np.ndarray) and (value.ndim > 1 or not value.size):
+        return list(map(_as_arrow_takes, value))
+    return value
+
+
 def _field(lists: Mapping[str, Sequence[Any]], name: str) -> Sequence[Any]:
-    """Taken out in Python, since Arrow cannot tell a map from a struct or from lists."""
+    """Taken out in Python, since Arrow cannot tell a map's pairs from lists."""
     column, *path = name.split(".")
     found = set[bool]()
 
@@ -151,20 +185,21 @@ def _field(lists: Mapping[str, Sequence[Any]], name: str) -> Sequence[Any]:
         if value is None or not path:
             return value
         step, *rest = path
-        if isinstance(value, Mapping) and (step in value or step not in MAP_FIELDS):
+        if isinstance(value, Mapping):
             found.update([step in value] if not rest or step not in value else [])
             return within(value.get(step), rest)
-        if isinstance(value, tuple) and len(value) == 2 and step in MAP_FIELDS and not isinstance(value[0], Mapping):
+        if not isinstance(value, list | tuple | np.ndarray):
+            found.add(False)
+            return None
+        if step in MAP_FIELDS and len(value) == 2 and isinstance(value[0], str | bytes | numbers.Number):
             return within(value[MAP_FIELDS.index(step)], rest)
-        if isinstance(value, Mapping | list | tuple | np.ndarray):
-            return [within(item, path) for item in (value.items() if isinstance(value, Mapping) else value)]
-        found.add(False)
-        return None
+        return [within(item, path) for item in value]
 
-    values = within(list(lists[column]), path) if column in lists else None
+    values = [within(value, path) for value in lists[column]] if column in lists else None
     if values is None or found == {False}:
+        as_pairs = ", and a map as a list of pairs" if set(path) & set(MAP_FIELDS) else ""
         raise ValueError(
-            f"There is no column {name!r} in {WHERE}. {checks.suggestion(name, map(str, lists))} Pass None for a "
-            "value that is missing."
+            f"There is no column {name!r} in {WHERE}. {checks.suggestion(name, map(str, lists))} Pass a value that "
+            f"is missing as None{as_pairs}."
         )
-    return list(values)
+    return values

@@ -55,6 +55,20 @@ def within_lists(type: Any) -> tuple[Any, int]:
     return type, 0
 
 
+def list_around(schema: pa.Schema, name: str, where: str) -> str | None:
+    """For a field that the schema lacks, the list of structs that it would be in."""
+    while name := name.rpartition(".")[0]:
+        if (type := resolve(schema, name, where)) is not None:
+            inner, levels = within_lists(type)
+            return name if levels and (pa.types.is_struct(inner) or pa.types.is_null(inner)) else None
+    return None
+
+
+def null_items(array: pa.Array) -> pa.Array:
+    """Lists of the same lengths, with nothing but nulls in them."""
+    return with_items(array, null_items) if within_lists(array.type)[1] else pa.nulls(len(array))
+
+
 def field_names(column: pa.Field) -> list[str]:
     """Of the fields one step inside it."""
     inner = within_lists(column.type)[0]

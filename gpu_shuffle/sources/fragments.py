@@ -14,6 +14,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common.digests import Key
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import Array, Vector, from_arrow, to_arrow
+from gpu_shuffle.sources.fields import null_items
 from gpu_shuffle.sources.schemas import conform
 from gpu_shuffle.sources.selections import Selection
 from gpu_shuffle.sources.statistics import Statistics
@@ -164,6 +165,10 @@ class Fragment(ABC):
         """Whether it is without a column that other fragments have. It is then never asked for that one."""
         return False
 
+    def list_around(self, name: str) -> str | None:
+        """For a field that it lacks, a list of structs that it has. The field is then null in each of those."""
+        return None
+
     def stored_statistics(self, name: str) -> Statistics:
         """Of the column's values or, for a list, of its items."""
         return Statistics()
@@ -268,10 +273,13 @@ class Fragment(ABC):
 
     def read_numbered(self, names: list[str], max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
         """`read_stored` for any of a scan's columns, with each piece's rows."""
-        added = dict.fromkeys(name for name in names if name == ROW or self.lacks(name))
-        stored, first = [name for name in names if name not in added], self.first_row
+        added = {name: self.list_around(name) for name in names if name == ROW or self.lacks(name)}
+        stored = list(dict.fromkeys(own for name in names if (own := added.get(name, name)) is not None))
+        first = self.first_row
         for count, piece in counted(self.read_stored, stored, self.stored_rows, max_rows):
-            made = {name: pa.array(first + np.arange(count)) if name == ROW else pa.nulls(count) for name in added}
+            made = {name: null_items(piece[lists]) if lists else pa.nulls(count) for name, lists in added.items()}
+            if ROW in made:
+                made[ROW] = pa.array(first + np.arange(count))
             yield count, {**piece, **made}
             first += count
 

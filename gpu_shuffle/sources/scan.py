@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
-from gpu_shuffle.sources.fields import field_names, find_field, ray_tensor_shape, resolve
+from gpu_shuffle.sources.fields import field_names, find_field, ray_tensor_shape, resolve, within_lists
 from gpu_shuffle.sources.fragments import PIECE_BYTES, ROW, Decodable, DecodeRequest, Fragment, Piece
 from gpu_shuffle.sources.schemas import reconcile
 from gpu_shuffle.sources.statistics import Statistics, combined
@@ -88,6 +88,10 @@ class Scan:
             stored, excluded = self.stored_types(name), self._excluded_types(name)
             self._types[name] = reconcile(name, stored, excluded, whole=name in self.whole)
         return self._types[name]
+
+    def is_untyped(self, name: str) -> bool:
+        """Whether no file gives the column, or its lists' items, any type but that of nulls."""
+        return all(pa.types.is_null(within_lists(type)[0]) for _, type in self.stored_types(name))
 
     def declared_shape(self, name: str) -> tuple[int, ...] | None:
         """The shape that the files' metadata gives a column of flat lists."""

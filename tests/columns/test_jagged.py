@@ -71,6 +71,13 @@ def test_what_each_kind_of_item_gives(device):
     assert batch["x"].values.tolist() == [2, 0, 1, 2, 97, 32, 98, 1, 1, 7, 7]
 
 
+@pytest.mark.parametrize(("values", "dtype"), [([1], torch.int64), (np.ones(1, np.float32), torch.float32)])
+@pytest.mark.parametrize("nothing", [None, []])
+def test_a_column_of_nothing_takes_the_others_type(device, nothing, values, dtype):
+    table = pa.table({"a": [nothing], "b": values})
+    assert check(table, table, gs.Jagged(["a", "b"]), ["a", "b"], 1, device=device).values.dtype == dtype
+
+
 def test_each_batch_owns_its_lists():
     one, other = (batch["x"] for batch in gs.Loader({"a": [1, 2]}, 1, columns={"x": gs.Jagged(["a"])}, device="cpu"))
     one.keys.append("b")

@@ -67,6 +67,14 @@ def test_the_nested_files_of_other_writers(shared, file, name, pick):
     assert [row or [] for row in found] == list(map(pick, pq.ParquetFile(path).read().to_pylist()))
 
 
+def test_a_field_that_a_file_lacks_stays_in_line_with_the_others(tmp_path, device):
+    paths = [data.write(tmp_path / "old", {"e": [[{"i": 1}, {"i": 2}], None], "k": [1, 1]})]
+    paths.append(data.write(tmp_path / "new", {"e": [[{"i": 3, "weight": 1.5}]], "k": [1]}))
+    for source in (paths, gs.join(paths, {"k": [1], "v": [1]}, on="k")):
+        found = in_order(source, {"w": gs.Ragged("e.weight", fill=1), "i": gs.Ragged("e.i")}, device=device)
+        assert sorted(zip(found["i"], found["w"], strict=True)) == [([], []), ([1, 2], [1, 1]), ([3], [1.5])]
+
+
 def test_a_list_of_structs_says_which_fields_to_name():
     table = pa.table({"events": [[{"item": 1}]]})
     with pytest.raises(ValueError, match=r"Name its fields, such as 'events\.item'"):

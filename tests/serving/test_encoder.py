@@ -1,3 +1,4 @@
+import datetime
 import math
 import pickle
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -80,13 +82,52 @@ def test_like_columns_are_encoded_together_as_they_would_be_apart(device, seed):
 def test_fields_of_structs_and_maps_in_pythons_values():
     columns = {"i": gs.Ragged("e.item", fill=0), "k": gs.Category("m.key", vocabulary=["b"]), "v": gs.Ragged("m.value")}
     columns["x"] = gs.Column("at.x", dtype="int64", fill=0)
-    rows = [{"e": [{"item": 4}, {}], "m": {"a": 1, "b": 2}, "at": {"x": 3}}, {"e": [], "m": [("b", 5)], "at": None}]
+    rows = [{"e": [{"item": 4}, {}], "m": [["a", 1], ["b", 2]], "at": {"x": 3}}, {"e": [], "m": [("b", 5)], "at": None}]
     encoder = gs.Encoder(columns, device="cpu")
     found = {key: data.rows_of(value) for key, value in encoder(rows).items()}
     assert found == {"i": [[4, 0], []], "k": [[0, 1], [1]], "v": [[1, 2], [5]], "x": [3, 0]}
     assert data.exact(encoder(rows[1:])["i"]) == data.exact((torch.zeros(0).long(), torch.tensor([0, 0])))
     with pytest.raises(ValueError, match=r"There is no column 'e\.item'"):
         encoder([rows[0] | {"e": [{"itme": 4}]}])
+    with pytest.raises(ValueError, match="a map as a list of pairs"):
+        encoder([rows[0] | {"m": {"a": 1}}])
+
+
+def test_a_struct_with_no_value_is_not_taken_for_a_map():
+    encoder = gs.Encoder({"x": gs.Column("p.value", fill=0)}, device="cpu")
+    assert encoder({"p": [{"currency": 978}, {"value": 5}]})["x"].tolist() == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("spec", "values", "expected"),
+    [
+        (gs.Category("x", vocabulary=[3]), [3.0, math.nan], [1, 0]),
+        (gs.Category("x", vocabulary=["a"]), ["a", math.nan, pd.NA], [1, 0, 0]),
+        (gs.Category("x", vocabulary=["a"]), [math.nan], [0]),
+        (gs.Category("x", vocabulary=[3]), [np.array([]), [3.0]], [[], [1]]),
+        (gs.Column("x", fill=-1), [pd.Timestamp(1000), pd.NaT], [1, -1]),
+        (gs.Ragged("x"), [np.array([2**62 + 1]), np.array([])], [[2**62 + 1], []]),
+        (gs.Ragged("x"), [torch.tensor([3, 4]), None], [[3, 4], []]),
+        (gs.Ragged("x"), [np.eye(2)], [[[1, 0], [0, 1]]]),
+        (gs.Column("x"), [torch.tensor(3)], [3]),
+    ],
+)
+def test_values_as_other_libraries_leave_them(spec, values, expected):
+    assert data.rows_of(gs.Encoder({"x": spec}, device="cpu")({"x": values})["x"]) == expected
+
+
+def test_values_that_would_change_are_refused():
+    with pytest.raises(ValueError, match="may be a rounded id"):
+        gs.Encoder({"x": gs.Category("x", buckets=9)}, device="cpu")(pd.DataFrame({"x": [2**60 + 1, None]}))
+    with pytest.raises(TypeError, match="both dates and times"):
+        gs.Encoder(["x"], device="cpu")({"x": [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)]})
+
+
+@pytest.mark.parametrize("history", [[], None])
+def test_a_new_user_in_a_frame_joined_to_a_table(history):
+    request = gs.join(pd.DataFrame([{"e": history, "k": 2}]), {"k": [1, 2], "v": [10, 20]}, on="k")
+    batch = gs.Encoder({"i": gs.Padded("e.item", length=2), "v": "v"}, device="cpu")(request)
+    assert data.exact(batch) == data.exact({"i": (torch.tensor([[0, 0]]), torch.tensor([0])), "v": torch.tensor([20])})
 
 
 def test_ids_past_int64():

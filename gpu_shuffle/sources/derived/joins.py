@@ -186,6 +186,9 @@ class _JoinedRows(Fragment):
     def lacks(self, name: str) -> bool:
         return not self._table.has(name) and self._rows.lacks(name)
 
+    def list_around(self, name: str) -> str | None:
+        return self._rows.list_around(name)
+
     def stored_statistics(self, name: str) -> Statistics:
         return self._table.estimates(name)[1] if self._table.has(name) else self._rows.stored_statistics(name)
 

@@ -72,7 +72,7 @@ class DaskSlice(PartitionRows):
 
     def in_process(self, names: Sequence[str], request: DecodeRequest | None) -> Fragment | None:
         partition = self._partition if self._client is None else self._worker and self._worker.data.get(self.key)
-        if not partition:
+        if not partition or any(self.lacks(name) and self.list_around(name) for name in names):
             return None
         self._check(partition[1].contents)
         self.row_bytes(names)  # It refuses a column that has no Arrow type, though this slice of it may have one.
@@ -101,6 +101,9 @@ class DaskSlice(PartitionRows):
 
     def lacks(self, name: str) -> bool:
         return fields.resolve(self._schema, name, self.where) is None
+
+    def list_around(self, name: str) -> str | None:
+        return fields.list_around(self._schema, name, self.where)
 
     def fingerprint(self, types: Types) -> object:
         return self._contents

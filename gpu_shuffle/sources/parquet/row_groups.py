@@ -125,6 +125,9 @@ class RowGroup(Fragment):
     def lacks(self, name: str) -> bool:
         return self.parent.stored.column(name) is None and name not in self.parent.added_types
 
+    def list_around(self, name: str) -> str | None:
+        return fields.list_around(self.parent.stored.schema, name, self.where)
+
     def stored_statistics(self, name: str) -> Statistics:
         if column := self.parent.stored.column(name):
             if len(column.leaves) != 1:
