@@ -26,6 +26,7 @@ class BatchColumns:
         scan, features = bind(specs, scan)
         read = {column for feature in features.values() for column, _ in feature.projections}
         joins = [table for table in scan.joins if any(map(table.has, read))]
+        scan = scan.as_whole(scan.whole | {table.on for table in joins} - read) if joins else scan
 
         def table_of(column: str) -> int:
             return next((number for number, table in enumerate(joins, 1) if table.has(column)), SOURCE)

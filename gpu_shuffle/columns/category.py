@@ -1,5 +1,6 @@
 """`Category`: codes for strings and sparse ids."""
 
+import numbers
 from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -111,11 +112,18 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
 
 
 def _counted_values(name: str, counts: Mapping[Any, Any]) -> tuple[Any, ...]:
-    """A dict of value to id has a 0, and its codes would not be those ids."""
-    if 0 in counts.values():
+    """A dict of value to id is refused, since the codes would not be those ids."""
+    given = list(counts.values())
+    if not all(isinstance(count, numbers.Integral) for count in given):
+        raise TypeError(
+            f"The vocabulary of {name!r} is a dict, but not of counts. If it has a vocabulary for each column, pass "
+            f"its [{name!r}]."
+        )
+    ranks = list(range(1, len(given) + 1))
+    if 0 in given or (given not in (ranks, ranks[::-1]) and sorted(given) == ranks):
         raise ValueError(
-            f"The vocabulary of {name!r} is a dict with a count of 0. If its numbers are ids, pass a list of the "
-            "values in the order of their ids: item i gets code i + 1."
+            f"The vocabulary of {name!r} is a dict whose numbers look like ids, not counts. Pass a list of the values "
+            "in the order wanted: item i gets code i + 1."
         )
     return tuple(counts)
 

@@ -21,9 +21,10 @@ _KINDS = (arrow_types.is_text, pa.types.is_integer, pa.types.is_boolean)
 
 def check_categorical(column: str, type: pa.DataType) -> None:
     if _kind(type) is None:
+        held = f"lists of {type}" if arrow_types.is_list(type) else type
         raise ValueError(
-            f"Column {column!r} holds {'lists of ' * arrow_types.is_list(type)}{type}, but categories are made of "
-            "strings, binary, integers or bools, or flat lists of them. Write it as one of those, or load it with Column."
+            f"Column {column!r} holds {held}, but categories are made of strings, binary, integers or bools, or flat "
+            "lists of them. Write it as one of those, or load it with Column."
         )
 
 

@@ -25,13 +25,13 @@ def list_lengths(projection: Projection, type: pa.DataType, scan: Scan, *, ragge
         lengths, level = [*lengths, level.list_size], level.value_type
     if not arrow_types.is_list(level):
         return tuple(lengths)
-    types, scan = {projection.column: scan.type_of(projection.column)}, scan.storing(projection.column)
+    name, stored, scan = projection.column, scan.type_of(projection.column), scan.storing(projection.column)
     if not arrow_types.is_list(type.value_type) and (length := _from_remote_footers(projection, scan)):
         return (length,)
     for fragment in scan.fragments:
-        for piece in fragment.read(types, _SAMPLE_BYTES):
-            array = piece[projection.column]
-            found = _from_rows(projection, array.flatten() if ragged else array, fragment.where, ragged)
+        whole = (piece[name] for piece in fragment.read({name: stored}, _SAMPLE_BYTES))
+        for array in fragment.sample_items(name, stored, _SAMPLE_BYTES) if ragged else whole:
+            found = _from_rows(projection, array, fragment.where, ragged)
             if found is not None:
                 return found
     if ragged:

@@ -104,7 +104,7 @@ class Reference(Feature):
             missing = take_vector(backend, keys, backend.xp.flatnonzero(rows < 0)[:1]).map(backend.download)
             raise ValueError(
                 f"Column {self.projection.column!r} has the key {to_arrow(missing, self.type)[0].as_py()!r} in "
-                f"{context.where}, and {self.table} has no row for it. {self.refusal}"
+                f"{context.where}, and the joined table, {self.table}, has no row for it. {self.refusal}"
             )
         if self.warnings and not rows.all():
             context.warnings.update(self.warnings)

@@ -24,6 +24,8 @@ PIECE_BYTES = 16 << 20
 
 Types: TypeAlias = Mapping[str, pa.DataType]
 """Columns by name, each with the plain type to read it as."""
+WantedTypes: TypeAlias = Mapping[str, pa.DataType | None]
+"""With None where any type will do."""
 
 
 class ColumnError(ValueError):
@@ -152,6 +154,8 @@ class Fragment(ABC):
     """The `_row` of its first stored row."""
     selection: Selection | None = None
     """None for all the stored rows."""
+    is_made_here = False
+    """Whether `for_workers` has to make its rows, and hold them, though they are not in memory."""
 
     @abstractmethod
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
@@ -200,7 +204,7 @@ class Fragment(ABC):
         """The same rows, as they are best decoded if no other columns are wanted."""
         return self
 
-    def for_workers(self, names: Collection[str]) -> "Fragment":
+    def for_workers(self, types: WantedTypes) -> "Fragment":
         """The same rows, as they are sent to another machine that wants those columns."""
         return self
 
@@ -258,7 +262,7 @@ class Fragment(ABC):
     def read(self, types: Types, max_bytes: int = PIECE_BYTES) -> Iterator[dict[str, pa.Array]]:
         """Non-empty pieces of about `max_bytes` at most, with exactly the selected rows."""
         max_rows, done = max(1, int(max_bytes / self.row_bytes(types))), 0
-        for count, piece in self.read_numbered(list(types), max_rows):
+        for count, piece in self.read_numbered(types, max_rows):
             if done + count > self.stored_rows:
                 raise self._miscounted(f"at least {done + count:,}")
             arrays = {name: conform(piece[name], type, name, self.where) for name, type in types.items()}
@@ -271,10 +275,14 @@ class Fragment(ABC):
         if done != self.stored_rows:
             raise self._miscounted(f"{done:,}")
 
-    def read_numbered(self, names: list[str], max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
+    def sample_items(self, name: str, type: pa.DataType, max_bytes: int) -> Iterator[pa.Array]:
+        """Pieces of a list column's items, or of others like them if those cost less."""
+        return (piece[name].flatten() for piece in self.read({name: type}, max_bytes))
+
+    def read_numbered(self, types: WantedTypes, max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
         """`read_stored` for any of a scan's columns, with each piece's rows."""
-        added = {name: self.list_around(name) for name in names if name == ROW or self.lacks(name)}
-        stored = list(dict.fromkeys(own for name in names if (own := added.get(name, name)) is not None))
+        added = {name: self.list_around(name) for name in types if name == ROW or self.lacks(name)}
+        stored = list(dict.fromkeys(own for name in types if (own := added.get(name, name)) is not None))
         first = self.first_row
         for count, piece in counted(self.read_stored, stored, self.stored_rows, max_rows):
             made = {name: null_items(piece[lists]) if lists else pa.nulls(count) for name, lists in added.items()}

@@ -9,13 +9,15 @@ import pyarrow.compute as pc
 
 from gpu_shuffle.backends.choice import host_backend
 from gpu_shuffle.backends.lookups import as_keys
+from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.digests import Key
-from gpu_shuffle.rows import from_arrow
+from gpu_shuffle.rows import Array, Vector, from_arrow
 from gpu_shuffle.sources.fragments import ColumnError, Fragment, HostStep, Projection
 from gpu_shuffle.sources.scan import Scan
 
 _MANY_VALUES = 1 << 16
+_NUMERAL = r"^(0|-?[1-9][0-9]{0,19})$"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,42 @@ class WholeKeys(HostStep):
             raise ColumnError(
                 f"has a key that int64 cannot hold ({error}). Write the keys as integers or strings"
             ) from None
+
+
+@dataclass(frozen=True)
+class TextHashes(HostStep):
+    """The digits of an integer hash as that integer, since one odd id makes a CSV's whole column text."""
+
+    def key(self) -> Key:
+        return Key.of("TextHashes")
+
+    def result_type(self, type: pa.DataType) -> pa.DataType:
+        return pa.uint64()
+
+    def __call__(self, array: pa.Array) -> pa.Array:
+        hash_items = host_backend().hash_items
+        hashes, numerals = hash_items(from_arrow(array)), pc.match_substring_regex(array, _NUMERAL).fill_null(False)
+        digits = array.filter(numerals).cast(pa.large_string()).cast(pa.decimal128(20, 0))
+        low, high = np.asarray(from_arrow(digits).values).view(np.int64).T
+        fits = (high == 0) | ((high == -1) & (low < 0))
+        hashes[np.flatnonzero(numerals)[fits]] = hash_items(Vector(int(fits.sum()), values=low[fits]))
+        return pa.array(hashes, mask=np.asarray(array.is_null()))
+
+
+def hashed_projection(name: str, type: pa.DataType) -> Projection:
+    """What `stable_hashes` takes."""
+    return Projection(name, TextHashes()) if arrow_types.is_text(type) else key_projection(name, type)
+
+
+def stable_hashes(backend: Backend, keys: Vector, type: pa.DataType) -> Array:
+    """They stay the same when added files change the column's type."""
+    if arrow_types.is_text(type):
+        return keys.values
+    values: Array = as_keys(keys).values
+    nanoseconds = arrow_types.NANOSECONDS[getattr(type, "unit", "us")]
+    if nanoseconds != 1000:
+        values = values // 1000 if nanoseconds == 1 else values * (nanoseconds // 1000)
+    return backend.hash_items(Vector(keys.size, values=values))
 
 
 def key_type(scan: Scan, name: str, use: str) -> pa.DataType:

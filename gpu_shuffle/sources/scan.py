@@ -73,10 +73,7 @@ class Scan:
                 )
             return [(self.description, pa.int64())]
         if not present and not self._excluded_types(name):
-            raise ValueError(
-                f"There is no column {name!r} in {self.description}. "
-                f"{checks.suggestion(name, [*self._all_names(), ROW])}"
-            )
+            raise self.no_column(name)
         for (where, schema), (_, type) in zip(self.schemas, found, strict=True):
             if type is None and present:
                 self._check_may_lack(name, present[0][0], where, schema)
@@ -88,6 +85,10 @@ class Scan:
             stored, excluded = self.stored_types(name), self._excluded_types(name)
             self._types[name] = reconcile(name, stored, excluded, whole=name in self.whole)
         return self._types[name]
+
+    def no_column(self, name: str) -> ValueError:
+        suggestion = checks.suggestion(name, [*self._all_names(), ROW])
+        return ValueError(f"There is no column {name!r} in {self.description}. {suggestion}")
 
     def is_untyped(self, name: str) -> bool:
         """Whether no file gives the column, or its lists' items, any type but that of nulls."""
@@ -104,6 +105,10 @@ class Scan:
 
     def as_whole(self, names: Iterable[str]) -> "Scan":
         return replace(self, whole=frozenset(names))
+
+    def without_rows(self) -> "Scan":
+        """For a scan that takes its types from this one."""
+        return replace(self, fragments=(), joins=())
 
     def narrowed(self, names: Collection[str]) -> "Scan":
         """The same rows, as they are best decoded if no other columns are wanted."""

@@ -144,7 +144,9 @@ def test_padded_takes_its_column_by_either_keyword():
         (lambda: gs.Category("t", buckets=2, tokenizer="words"), "a function from a string to its words"),
         (lambda: gs.Category("t", buckets=2, tokenizer=str.lower), "gave 'a b' for the text 'a b'"),
         (lambda: gs.Category("t", buckets=2, tokenizer=lambda text: [1]), "Return a list of words"),
-        (lambda: gs.Category("t", vocabulary={"a": 0, "b": 1}), "If its numbers are ids"),
+        (lambda: gs.Category("t", vocabulary={"a": 0, "b": 1}), "look like ids"),
+        (lambda: gs.Category("t", vocabulary={"a": 2, "b": 3, "c": 1}), "look like ids"),
+        (lambda: gs.Category("t", vocabulary={"t": ["a"]}), r"pass its \['t'\]"),
         (lambda: gs.Stack([gs.Category("t", buckets=2, tokenizer=str.split)]), "is ragged"),
     ],
 )

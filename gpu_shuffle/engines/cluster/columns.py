@@ -81,6 +81,8 @@ def _run(
 
 def _is_in_this_process(scan: Scan) -> bool:
     first = scan.fragments[0]
+    if first.is_made_here:
+        return True
     return first.key is None if isinstance(first, DaskSlice) else scan.identity is None
 
 

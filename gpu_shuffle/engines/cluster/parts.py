@@ -1,5 +1,6 @@
 """Cutting a scan into parts for the workers, and choosing a worker for each."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -15,6 +16,7 @@ from gpu_shuffle.rows import offsets_of
 # A GPU needs room for a shard twice over while it loads, and a lost worker's shards are shared out whole.
 _PART_BYTES = 4 << 30
 _MAX_PARTS_ON_WORKER = 4
+_SENT_BYTES = 64 << 20
 
 
 class SourceRows:
@@ -50,16 +52,26 @@ class Part(NamedTuple):
 
 
 def cut_parts(
-    rows: Sequence[int], sizes: Sequence[float], homes: Sequence[str | None], workers: int, nbytes: int
+    rows: Sequence[int],
+    sizes: Sequence[float],
+    homes: Sequence[str | None],
+    workers: int,
+    nbytes: int,
+    *,
+    made_here: bool = False,
 ) -> list[Part]:
-    """From each fragment's rows, size and home. What is made of them all will take `nbytes`."""
+    """From each fragment's rows, size and home. What is made of them all will take `nbytes`.
+
+    Parts that are `made_here` are small, since the rank holds each one whole to send it.
+    """
     starts, by_home, parts = offsets_of(rows).tolist(), defaultdict[str | None, list[int]](list), []
     for index, home in enumerate(homes):
         by_home[home].append(index)
     total = sum(sizes)
     for home, indexes in by_home.items():
         own = [sizes[index] for index in indexes]
-        for cut in cut_fragments(own, 1 if home else workers, int(nbytes * sum(own) / total)):
+        least = (1 if home else workers) * (math.ceil(total / workers / _SENT_BYTES) if made_here else 1)
+        for cut in cut_fragments(own, least, int(nbytes * sum(own) / total)):
             fragments, runs = indexes[cut.start : cut.stop], list[range]()
             for index in fragments:
                 start = runs.pop().start if runs and runs[-1].stop == starts[index] else starts[index]

@@ -82,7 +82,8 @@ class Spread:
         self.num_workers = len(cluster.await_workers(stop))
         rows = [fragment.num_rows for fragment in scan.fragments]
         sizes = [fragment.num_rows * fragment.row_bytes(job.types) for fragment in scan.fragments]
-        self._parts = cut_parts(rows, sizes, self._homes(), self.num_workers, job.nbytes)
+        made_here = scan.fragments[0].is_made_here
+        self._parts = cut_parts(rows, sizes, self._homes(), self.num_workers, job.nbytes, made_here=made_here)
         self._rows_names = list(map(self._name_rows, self._parts))
         self._placed: dict[int, Placed] = {}
         self._finished: list[Placed] | None = None

@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import from_arrow, offsets_of
 from gpu_shuffle.sources.derived.partitioning import PartitionedRows
-from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, Types, numbered
+from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, Types, WantedTypes, numbered
 from gpu_shuffle.sources.frames.in_memory import TableSlice
 from gpu_shuffle.sources.keys import key_type, null_key
 from gpu_shuffle.sources.opening import open_source
@@ -58,23 +59,40 @@ class _Group(Source):
             latest = (identity, cache_dir), _Groups.of(scan, by, self._sort, cache_dir)
             self._latest = latest if identity else None
         groups, description = latest[1], f"the groups by {by!r} of {scan.description}"
-
-        def listed(schemas: Sequence[tuple[str, pa.Schema]]) -> list[tuple[str, pa.Schema]]:
-            lists = ((where, [(one.name, pa.large_list(one.type)) for one in schema]) for where, schema in schemas)
-            key = by, groups.keys.type
-            return [(where, pa.schema([key, *(one for one in own if one[0] != by)])) for where, own in lists]
-
-        return Scan(
+        key = pa.schema({by: groups.keys.type})
+        return _GroupedScan(
             description,
             tuple(dict.fromkeys([by, *scan.names])),
-            listed(scan.schemas),
+            [(description, key), *scan.schemas],
             numbered(_GroupedRows(groups, number, description) for number in range(len(groups.bounds) - 1)),
             identity,
             filters=scan.filters,
             splits=scan.splits,
-            excluded=listed(scan.excluded),
             numbers_in_text=scan.numbers_in_text,
+            source=scan.without_rows(),
+            key=key.field(0),
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _GroupedScan(Scan):
+    """The source settles the types of its lists' items."""
+
+    source: Scan
+    key: pa.Field
+
+    def stored_types(self, name: str) -> list[tuple[str, pa.DataType]]:
+        if name in (self.key.name, ROW):
+            return [(self.description, self.type_of(name))]
+        return [(where, pa.large_list(type)) for where, type in self.source.stored_types(name)]
+
+    def type_of(self, name: str) -> pa.DataType:
+        if name in (self.key.name, ROW):
+            return pa.int64() if name == ROW else self.key.type
+        return pa.large_list(self.source.as_whole(self.whole).type_of(name))
+
+    def declared_shape(self, name: str) -> tuple[int, ...] | None:
+        return None
 
 
 @dataclass(eq=False)
@@ -96,7 +114,7 @@ class _Groups:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._files: dict[str, PartitionedRows] = {}
+        self._files: dict[tuple[str, pa.DataType], PartitionedRows] = {}
         self._estimates: dict[str, tuple[float, Statistics]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,8 +122,8 @@ class _Groups:
 
     @classmethod
     def of(cls, scan: Scan, by: str, sort: str | None, folder: Path | None) -> "_Groups":
-        if sort is not None and not (arrow_types.is_text(type := scan.type_of(sort)) or _is_sortable_number(type)):
-            raise ValueError(f"sort takes a column of numbers, times or strings, but {sort!r} holds {type}.")
+        if sort is not None:
+            _check_sortable(scan, sort)
         keys, codes = _encode_keys(scan, by)
         counts = np.zeros(len(keys), np.int64)
         for own in codes:
@@ -121,29 +139,33 @@ class _Groups:
             self._estimates[name] = self.scan.row_bytes(name), self.scan.statistics(name)
         return self._estimates[name]
 
-    def prepare(self, names: Collection[str], stop: Stop) -> None:
-        """One pass over the source, for all those columns that no earlier pass has read."""
+    def prepare(self, wanted: WantedTypes, stop: Stop) -> dict[str, PartitionedRows]:
+        """Each list column's file. One pass over the source writes those that no earlier pass has."""
+        types = {
+            name: self.scan.type_of(name) if type is None else type.value_type
+            for name, type in wanted.items()
+            if name not in (self.by, ROW)
+        }
         with self._lock:
-            if missing := [name for name in names if name not in (self.by, ROW, *self._files)]:
+            if missing := {name: type for name, type in types.items() if (name, type) not in self._files}:
                 file = PartitionedRows(self._runs(missing, stop), len(self.bounds) - 1, self.folder)
-                self._files |= dict.fromkeys(missing, file)
+                self._files |= dict.fromkeys(missing.items(), file)
+        return {name: self._files[name, type] for name, type in types.items()}
 
-    def read(self, number: int, names: Sequence[str]) -> dict[str, pa.Array]:
+    def read(self, number: int, wanted: WantedTypes) -> dict[str, pa.Array]:
         """The groups of one fragment."""
-        self.prepare(names, NEVER)
-        first, stop = self.bounds[number : number + 2]
+        files, (first, stop) = self.prepare(wanted, NEVER), self.bounds[number : number + 2]
         columns, offsets = {self.by: self.keys[first:stop]}, self.offsets[first : stop + 1] - self.offsets[first]
-        for file in {self._files[name] for name in names if name != self.by}:
+        for file in set(files.values()):
             rows = file.read(number)
             order = pc.sort_indices(rows, [(index, "ascending") for index in range(2 if self.sort else 1)])  # Stable.
-            for name in (name for name in names if self._files.get(name) is file):
-                items = rows[name].combine_chunks().take(order)
-                columns[name] = pa.LargeListArray.from_arrays(offsets, items)
+            for name in (name for name in files if files[name] is file):
+                columns[name] = pa.LargeListArray.from_arrays(offsets, rows[name].combine_chunks().take(order))
         return columns
 
-    def _runs(self, names: Sequence[str], stop: Stop) -> Iterator[tuple[pa.Table, NDArray[np.int64]]]:
+    def _runs(self, wanted: Types, stop: Stop) -> Iterator[tuple[pa.Table, NDArray[np.int64]]]:
         """The codes, under the key's name; any sort column; and the others."""
-        types = {name: self.scan.type_of(name) for name in [*([self.sort] if self.sort else []), *names]}
+        types = {**({self.sort: self.scan.type_of(self.sort)} if self.sort else {}), **wanted}
         partitions = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
         held, nbytes = list[pa.RecordBatch](), 0
 
@@ -155,7 +177,7 @@ class _Groups:
         for fragment, codes in zip(self.scan.fragments, self.codes, strict=True):
             for piece in fragment.read(types, self.run_bytes // 2):
                 stop.check()
-                own, codes = np.split(codes, [len(piece[names[0]])])  # noqa: PLW2901
+                own, codes = np.split(codes, [len(next(iter(piece.values())))])  # noqa: PLW2901
                 held.append(pa.record_batch([own, *piece.values()], [self.by, *piece]))
                 if (nbytes := nbytes + held[-1].nbytes) >= self.run_bytes:
                     yield run()
@@ -165,6 +187,9 @@ class _Groups:
 
 
 class _GroupedRows(Fragment):
+    is_made_here = True
+    _types: WantedTypes = MappingProxyType({})
+
     def __init__(self, groups: _Groups, number: int, where: str) -> None:
         self._groups, self._number, self.where = groups, number, where
         first, stop = groups.bounds[number : number + 2].tolist()
@@ -180,9 +205,18 @@ class _GroupedRows(Fragment):
         yield from super().decode(request)
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
-        columns = self._groups.read(self._number, names)
+        columns = self._groups.read(self._number, {name: self._types.get(name) for name in names})
         for first in range(0, self.stored_rows, max_rows):
             yield {name: columns[name].slice(first, max_rows) for name in names}
+
+    def read_numbered(self, types: WantedTypes, max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
+        return Fragment.read_numbered(self.replace(_types=types), types, max_rows)
+
+    def sample_items(self, name: str, type: pa.DataType, max_bytes: int) -> Iterator[pa.Array]:
+        """From its share of the source's fragments, which takes no pass."""
+        fragments = self._groups.scan.fragments
+        for fragment in fragments[self._number % len(fragments) :: len(self._groups.bounds) - 1]:
+            yield from (piece[name] for piece in fragment.read({name: type.value_type}, max_bytes))
 
     def decoded_bytes(self, name: str) -> int:
         items = self.stored_rows if name == self._groups.by else self._offsets[-1] - self._offsets[0]
@@ -194,9 +228,9 @@ class _GroupedRows(Fragment):
     def fingerprint(self, types: Types) -> object:
         return digest_bytes(self._offsets, *from_arrow(self._keys).arrays())
 
-    def for_workers(self, names: Collection[str]) -> Fragment:
+    def for_workers(self, types: WantedTypes) -> Fragment:
         """They cannot read this process's file."""
-        columns = self._groups.read(self._number, [name for name in names if name != ROW])
+        columns = self._groups.read(self._number, types)
         return TableSlice(pa.table(columns), self.where).replace(**self.place())
 
 
@@ -210,8 +244,15 @@ def _encode_keys(scan: Scan, by: str) -> tuple[pa.Array, list[NDArray[np.int32]]
     return encoded.chunk(0).dictionary, [chunk.indices.to_numpy() for chunk in encoded.chunks]
 
 
-def _is_sortable_number(type: pa.DataType) -> bool:
-    return arrow_types.is_number(type) and not pa.types.is_float16(type)
+def _check_sortable(scan: Scan, name: str) -> None:
+    type = scan.type_of(name)
+    if not (arrow_types.is_text(type) or arrow_types.is_number(type)) or pa.types.is_float16(type):
+        raise ValueError(f"sort takes a column of numbers, times or strings, but {name!r} holds {type}.")
+    if any(getattr(stored, "ordered", False) for _, stored in scan.storing(name).stored_types(name)):
+        raise ValueError(
+            f"Column {name!r} has categories in an order of their own, and sort goes by their values. Sort by a "
+            "column of their codes, or of plain values."
+        )
 
 
 def _row_bytes(scan: Scan) -> float:

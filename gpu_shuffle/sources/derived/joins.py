@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from gpu_shuffle.common import arrow_types, checks
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.rows import from_arrow
 from gpu_shuffle.rows.vectors import Lookup
-from gpu_shuffle.sources.fragments import ROW, Fragment
+from gpu_shuffle.sources.fragments import ROW, Fragment, WantedTypes
 from gpu_shuffle.sources.frames.in_memory import TableSlice
 from gpu_shuffle.sources.frames.on_gpu import GpuSlice
 from gpu_shuffle.sources.keys import key_projection, key_type, repeated_value
@@ -26,8 +26,6 @@ from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.scan import OpenGpu, Scan, Source
 from gpu_shuffle.sources.schemas import conform
 from gpu_shuffle.sources.statistics import Statistics
-
-_Schemas = Sequence[tuple[str, pa.Schema]]
 
 
 def join(source: Any, table: Any, *, on: str | Sequence[str]) -> Source:
@@ -42,6 +40,14 @@ def join(source: Any, table: Any, *, on: str | Sequence[str]) -> Source:
     return _Join(source, table, *names)
 
 
+class _Names(NamedTuple):
+    source: frozenset[str]
+    table: frozenset[str]
+
+    def column_of(self, name: str) -> str:
+        return name if name in self.table or name in self.source else name.partition(".")[0]
+
+
 @dataclass(frozen=True, eq=False)
 class JoinedTable:
     scan: Scan
@@ -50,29 +56,28 @@ class JoinedTable:
     on: str
     """The source's key."""
     on_type: pa.DataType
-    names: frozenset[str]
-    source_names: frozenset[str]
+    names: _Names
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JoinedTable, (self.scan, self.keys, self.on, self.on_type, self.names, self.source_names)
+        return JoinedTable, (self.scan, self.keys, self.on, self.on_type, self.names)
 
     def has(self, name: str) -> bool:
         """Whether a column of the join, or a field, comes from this table."""
-        column = name if name in self.names or name in self.source_names else name.partition(".")[0]
-        return column in self.names and name != ROW
+        return name != ROW and self.names.column_of(name) in self.names.table
 
-    def rows_for(self, keys: pa.Array, names: Sequence[str], where: str) -> dict[str, pa.Array]:
+    def rows_for(self, keys: pa.Array, wanted: WantedTypes, where: str) -> dict[str, pa.Array]:
         """Whole columns are kept for this. A loader's batches do not come this way."""
         keys = key_projection(self.on, self.on_type).apply(conform(keys, self.on_type, self.on, where), where)
+        types = {name: self.scan.type_of(name) if type is None else type for name, type in wanted.items()}
         with self._lock:
             lookup, columns = self._lookup, self._columns
-            if missing := {name: self.scan.type_of(name) for name in names if name not in columns}:
+            if missing := {name: type for name, type in types.items() if (name, type) not in columns}:
                 pieces = [piece for fragment in self.scan.fragments for piece in fragment.read(missing)]
-                columns |= {name: pa.concat_arrays([piece.pop(name) for piece in pieces]) for name in missing}
+                columns |= {one: pa.concat_arrays([piece.pop(one[0]) for piece in pieces]) for one in missing.items()}
         places = places_in(host_backend(), lookup, from_arrow(keys))
         rows = pa.array(places - 1, mask=places == 0)
-        return {name: columns[name].take(rows) for name in names}
+        return {name: columns[name, type].take(rows) for name, type in types.items()}
 
     def estimates(self, name: str) -> tuple[float, Statistics]:
         """A column's mean bytes, and its statistics in the join."""
@@ -85,12 +90,49 @@ class JoinedTable:
         return lookup_of(host_backend(), from_arrow(self.keys))
 
     @cached_property
-    def _columns(self) -> dict[str, pa.Array]:
+    def _columns(self) -> dict[tuple[str, pa.DataType], pa.Array]:
         return {}
 
     @cached_property
     def _estimates(self) -> dict[str, tuple[float, Statistics]]:
         return {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _JoinedScan(Scan):
+    """Each side settles its own columns' types."""
+
+    source: Scan
+    table: Scan
+    sides: _Names
+
+    def stored_types(self, name: str) -> list[tuple[str, pa.DataType]]:
+        found = self._side(name).stored_types(name)
+        # A table's values are copied out of their dictionaries.
+        return [(where, arrow_types.plain(type)) for where, type in found] if self._side(name) is self.table else found
+
+    def type_of(self, name: str) -> pa.DataType:
+        return (
+            self._side(name).as_whole(self.whole).type_of(name)
+            if name in self.whole
+            else self._side(name).type_of(name)
+        )
+
+    def declared_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._side(name).declared_shape(name)
+
+    def _side(self, name: str) -> Scan:
+        column = self.sides.column_of(name)
+        if name == ROW or column not in self.sides.table:
+            if name != ROW and column not in self.sides.source:
+                raise self.no_column(name)
+            return self.source
+        if column in self.sides.source:
+            raise ValueError(
+                f"Column {column!r} is on both sides of {self.description}. Rename or drop it in one of them, or leave "
+                "it out with columns=."
+            )
+        return self.table
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,21 +154,25 @@ class _Join(Source):
         scan, right = open_source(self.source, cache_dir, gpu), open_source(self.table, cache_dir, gpu)
         table_identity = right.identity or (scan.identity and _contents(right))
         source_names, on_type = _column_names(scan), key_type(scan, self.on, "join")
-        names = _column_names(right) - ({self.table_on} & {self.on, *source_names})
-        table = JoinedTable(*self._keyed_rows(scan, on_type, right), self.on, on_type, names, source_names)
-        description = f"{scan.description} joined with {right.description}"
-        is_filtered = scan.excluded or right.excluded
-        excluded = (scan.excluded or scan.schemas, right.excluded or right.schemas) if is_filtered else ((), ())
-        return replace(
-            scan,
-            description=description,
-            names=tuple(dict.fromkeys([*scan.names, *(name for name in right.names if name != self.table_on)])),
-            schemas=_side_by_side(scan.schemas, right.schemas, names),
-            excluded=_side_by_side(*excluded, names),
-            fragments=[_JoinedRows(fragment, table) for fragment in scan.fragments],
-            identity=scan.identity and table_identity and digest("join", scan.identity, table_identity, *self._on),
+        sides = _Names(source_names, _column_names(right) - ({self.table_on} & {self.on, *source_names}))
+        if self.on in sides.table:
+            raise ValueError(
+                f"on={self._on!r} names one key, first in the source and then in the table, but the table has a column "
+                f"{self.on!r} too. Rename that; to join on two columns, write one key that combines them."
+            )
+        table = JoinedTable(*self._keyed_rows(scan, on_type, right), self.on, on_type, sides)
+        return _JoinedScan(
+            f"{scan.description} joined with {right.description}",
+            tuple(dict.fromkeys([*scan.names, *(name for name in right.names if name != self.table_on)])),
+            [*scan.schemas, *right.schemas],
+            [_JoinedRows(fragment, table) for fragment in scan.fragments],
+            scan.identity and table_identity and digest("join", scan.identity, table_identity, *self._on),
+            **{name: getattr(scan, name) for name in ("filters", "on_gpu", "shared", "splits")},
             numbers_in_text={**right.numbers_in_text, **scan.numbers_in_text},
             joins=(*scan.joins, table),
+            source=scan.without_rows(),
+            table=right.without_rows(),
+            sides=sides,
         )
 
     @property
@@ -157,13 +203,18 @@ class _Join(Source):
         # A look-up compares 64 bits, which for these keys mean another number in the other type.
         if (type == pa.uint64()) != (on_type == pa.uint64()) and pc.min(_as_signed(keys)).as_py() < 0:
             raise self._different_types(scan, right)
+        if pa.types.is_timestamp(type):
+            try:
+                keys = keys.cast(on_type)
+            except pa.ArrowInvalid:
+                raise self._different_types(scan, right) from None
         return replace(right, fragments=fragments), keys
 
     def _different_types(self, scan: Scan, right: Scan) -> ValueError:
         one, other = (_shown(own, name) for own, name in zip((scan, right), self._on, strict=True))
         return ValueError(
-            f"The keys of a join must have one type, but {one}, and {other}. Write both as integers or as strings; "
-            "a Csv takes types=."
+            f"The keys of a join must have one type, but in the source {one}, and in the table {other}. Give both one "
+            'type: a Csv takes types=, and in pandas astype("Int64") keeps integers that have gaps.'
         )
 
 
@@ -171,12 +222,16 @@ class _JoinedRows(Fragment):
     def __init__(self, rows: Fragment, table: JoinedTable) -> None:
         self._rows, self._table = rows, table
         self.stored_rows, self.where, self.first_row = rows.stored_rows, rows.where, rows.first_row
-        self.selection, self.num_rows = rows.selection, rows.num_rows
+        self.selection, self.num_rows, self.is_made_here = rows.selection, rows.num_rows, rows.is_made_here
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
-        table, joined = self._table, list(filter(self._table.has, names))
-        for _, piece in self._rows.read_numbered(self._own(names), max_rows):
-            yield {**piece, **table.rows_for(piece[table.on], joined, self.where)} if joined else piece
+        return (piece for _, piece in self.read_numbered(dict.fromkeys(names), max_rows))
+
+    def read_numbered(self, types: WantedTypes, max_rows: int) -> Iterator[tuple[int, Mapping[str, pa.Array]]]:
+        table = self._table
+        joined = {name: type for name, type in types.items() if table.has(name)}
+        for count, piece in self._rows.read_numbered(self._own(types), max_rows):
+            yield count, {**piece, **table.rows_for(piece[table.on], joined, self.where)} if joined else piece
 
     def decoded_bytes(self, name: str) -> int:
         if self._table.has(name):
@@ -185,9 +240,6 @@ class _JoinedRows(Fragment):
 
     def lacks(self, name: str) -> bool:
         return not self._table.has(name) and self._rows.lacks(name)
-
-    def list_around(self, name: str) -> str | None:
-        return self._rows.list_around(name)
 
     def stored_statistics(self, name: str) -> Statistics:
         return self._table.estimates(name)[1] if self._table.has(name) else self._rows.stored_statistics(name)
@@ -200,32 +252,22 @@ class _JoinedRows(Fragment):
             return self
         return self._rows.replace(selection=self.selection, num_rows=self.num_rows).narrowed(names)
 
-    def for_workers(self, names: Collection[str]) -> Fragment:
-        return self.replace(_rows=self._rows.for_workers(self._own(names)))
+    def for_workers(self, types: WantedTypes) -> Fragment:
+        return self.replace(_rows=self._rows.for_workers(self._own(types)))
 
     def release(self) -> None:
         self._rows.release()
 
-    def _own(self, names: Collection[str]) -> list[str]:
+    def _own(self, types: WantedTypes) -> WantedTypes:
         """The source's columns that these need."""
-        return list(dict.fromkeys(self._table.on if self._table.has(name) else name for name in names))
+        own = {name: type for name, type in types.items() if not self._table.has(name)}
+        return own if len(own) == len(types) else {self._table.on: self._table.on_type} | own
 
 
 def _column_names(scan: Scan) -> frozenset[str]:
+    if isinstance(scan, _JoinedScan):
+        return scan.sides.source | scan.sides.table
     return frozenset(name for _, schema in (*scan.schemas, *scan.excluded) for name in schema.names)
-
-
-def _side_by_side(left: _Schemas, right: _Schemas, names: Collection[str]) -> _Schemas:
-    """A name that both have stays twice, and so is refused if it is asked for."""
-    added = [
-        (where, [one.with_type(arrow_types.plain(one.type)) for one in schema if one.name in names])
-        for where, schema in right
-    ]
-    return [
-        (f"{where} joined with {other}", pa.schema([*schema, *fields]))
-        for where, schema in left
-        for other, fields in added
-    ]
 
 
 def _contents(scan: Scan) -> str | None:
@@ -239,6 +281,8 @@ def _contents(scan: Scan) -> str | None:
 def _kind(type: pa.DataType) -> object:
     if pa.types.is_integer(type) or pa.types.is_decimal(type):
         return "integer"
+    if pa.types.is_timestamp(type):
+        return "local time" if type.tz is None else "instant"
     return "float" if pa.types.is_floating(type) else "text" if arrow_types.is_text(type) else type
 
 

@@ -13,14 +13,13 @@ import numpy as np
 
 from gpu_shuffle.backends.blocks import as_array
 from gpu_shuffle.backends.choice import host_backend
-from gpu_shuffle.backends.lookups import as_keys
 from gpu_shuffle.backends.permutation import Permutation, Runs
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.rows import Array, Vector
 from gpu_shuffle.sources.fragments import DecodeRequest, Fragment
-from gpu_shuffle.sources.keys import key_projection, key_type, null_key
+from gpu_shuffle.sources.keys import hashed_projection, key_type, null_key, stable_hashes
 from gpu_shuffle.sources.opening import open_source, open_unless_costly
 from gpu_shuffle.sources.scan import OpenGpu, Scan, Source
 from gpu_shuffle.sources.selection_cache import selected
@@ -43,7 +42,7 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0, by: str | N
     """
     seed = checks.integer("seed", seed, 0, checks.MAX_UINT64)
     by = None if by is None else checks.column_name("by", by)
-    whole = _Whole(open_unless_costly(source), _shares(fractions))
+    whole = _Whole(open_unless_costly(source), _shares(fractions), by is None)
     if isinstance(whole.source, Scan):
         if by is None:
             whole.draws(whole.source)
@@ -59,11 +58,12 @@ class _Whole:
 
     source: Scan | Source
     shares: list[Fraction]
+    goes_by_place: bool
     num_rows: int | None = None
 
     def open(self, cache_dir: Path | None) -> Scan:
         scan = self.source if isinstance(self.source, Scan) else open_source(self.source, cache_dir)
-        if self.num_rows not in (None, scan.num_rows):
+        if self.goes_by_place and self.num_rows not in (None, scan.num_rows):
             raise OSError(f"{scan.description} was changed after a part of its split was opened. Split it again.")
         self.num_rows = scan.num_rows
         return scan
@@ -158,7 +158,10 @@ class _SplitByKey(_Split):
         first, stop = (math.floor(sum(self._whole.shares[:end]) * _DRAWS) for end in (self._part, self._part + 1))
         # A part that is split again in the same way needs other draws, or all its keys would fall on one side.
         earlier = sum(settings[0] == self._seed and settings[3:] == (by,) for settings in scan.splits)
-        salt, projection = np.uint64(int(digest("split", self._seed, earlier)[:16], 16)), key_projection(by, types[by])
+        salt, projection = (
+            np.uint64(int(digest("split", self._seed, earlier)[:16], 16)),
+            hashed_projection(by, types[by]),
+        )
 
         def choose(fragment: Fragment, backend: Backend) -> Iterator[Array]:
             done, rows = 0, replace(scan, fragments=[fragment]).narrowed(types)
@@ -167,7 +170,7 @@ class _SplitByKey(_Split):
                     keys = piece.vectors()[projection]
                     if keys.valid is not None and not keys.valid.all():
                         raise null_key("split", by, fragment, done + int(keys.valid.argmin()))
-                    salted = (backend.hash_items(as_keys(keys)) ^ salt).view(np.int64)
+                    salted = (stable_hashes(backend, keys, types[by]) ^ salt).view(np.int64)
                     drawn = (backend.hash_items(Vector(keys.size, values=salted)) >> np.uint64(11)).view(np.int64)
                     kept = (drawn >= first) & (drawn < stop)
                 yield kept

@@ -32,6 +32,12 @@ def test_a_worker_has_few_shards_however_large_the_data(packed_bytes, each):
     assert len(cut_fragments([1.0] * 10_000, 8, packed_bytes)) == 8 * each
 
 
+def test_parts_that_a_rank_makes_itself_are_small_however_many_there_are():
+    parts = cut_parts([1] * 1000, [8e6] * 1000, [None] * 1000, 3, 100, made_here=True)
+    assert [index for part in parts for index in part.fragments] == list(range(1000))
+    assert max(len(part.fragments) for part in parts) <= 9
+
+
 def test_a_frames_partitions_make_a_part_on_each_worker_that_holds_some():
     parts = cut_parts([5, 1, 2, 4], [1.0] * 4, ["a", "b", "b", "a"], 9, 100)
     assert [(part.home, part.fragments, part.rows.runs) for part in parts] == [

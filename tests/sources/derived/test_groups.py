@@ -67,6 +67,12 @@ def test_only_the_key_is_read_to_open_and_other_columns_once(tmp_path, monkeypat
     assert reads == [["item"], ["n", "score", "time"]]
 
 
+def test_the_length_of_vectors_is_found_without_a_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "PartitionedRows", None)
+    source = gs.group(data.write(tmp_path, {"u": [1, 2, 1], "v": [None, [1, 2], [3, 4]]}, files=3), "u")
+    assert gs.Ragged("v").bind(source.open()).list_kinds == [("int64", (2,))]
+
+
 def test_it_holds_no_other_column_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_FRAGMENT_BYTES", 1 << 18)
     log = {"user": np.arange(20_000) % 999, "wide": list(np.random.default_rng(0).random((20_000, 128)))}
@@ -112,6 +118,9 @@ def test_other_mistakes_name_their_remedy(tmp_path, monkeypatch):
         in_order(gs.group(log, "tags"))
     with pytest.raises(ValueError, match="sort takes a column of numbers, times or strings"):
         in_order(gs.group(log, "user", sort="tags"))
+    steps = pa.DictionaryArray.from_arrays([0], ["view"], ordered=True)
+    with pytest.raises(ValueError, match="Sort by a column of their codes"):
+        in_order(gs.group(log | {"step": steps}, "user", sort="step"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(OSError, match="Point cache_dir or TMPDIR at a writable disk"):
         in_order(gs.group(log, "user"), {"tags": gs.Ragged("tags")})

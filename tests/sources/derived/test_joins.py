@@ -147,7 +147,7 @@ def test_integers_of_any_width_match():
         ([1], [5, 7, 5], r"column 'id' of the dict has 5 more than once"),
         ([1], [*range(70_000), 9], r"column 'id' of the dict has 9 more than once"),
         (["a"], ["a", None, None, "a"], r"has 'a' more than once"),
-        ([12], ["12"], r"'k' of the dict holds int64, such as 12, and column 'id' .* large_string, such as '12'"),
+        ([12], ["12"], r"'k' of the dict holds int64, such as 12, and .* 'id' .* large_string, such as '12'"),
         ([None, 1.0], [1], r"'k' of the dict holds double, such as 1.0"),
         ([-1], np.array([2**64 - 1], np.uint64), r"must have one type"),
         ([1.0], [1.5], r"'id' of the dict has a key that int64 cannot hold .*1\.5"),
@@ -163,8 +163,42 @@ def test_bad_keys_are_refused_with_the_column_and_a_value(left, right, message):
 def test_a_name_in_both_tables_is_refused_only_if_it_is_asked_for():
     joined = gs.join({"k": [1], "time": [5]}, {"k": [1], "time": [6], "v": [7]}, on="k")
     assert in_order(joined, ["k", "v"]) == {"k": [1], "v": [7]}
-    with pytest.raises(ValueError, match="has 2 columns named 'time'"):
+    with pytest.raises(ValueError, match="'time' is on both sides"):
         in_order(joined)
+    with pytest.raises(ValueError, match="Did you mean 'v'"):
+        in_order(joined, ["V"])
+    with pytest.raises(ValueError, match="to join on two columns, write one key"):
+        in_order(gs.join({"k": [1], "time": [5]}, {"k": [1], "time": [5]}, on=["k", "time"]))
+
+
+def test_times_in_different_units_match():
+    seconds, later = pa.array([1, 2], pa.timestamp("s")), pa.array([2 * 10**9], pa.timestamp("ns"))
+    assert in_order(gs.join({"t": seconds}, {"t": later, "v": [7]}, on="t"), {"v": gs.Column("v", fill=0)})["v"] == [
+        0,
+        7,
+    ]
+    for other in (pa.array([1], pa.timestamp("ms")), pa.array([1], pa.timestamp("s", "UTC"))):
+        with pytest.raises(ValueError, match="must have one type"):
+            in_order(gs.join({"t": seconds}, {"t": other}, on="t"))
+
+
+def test_a_csvs_columns_have_the_types_that_they_have_alone(tmp_path):
+    path = tmp_path / "items.csv"
+    path.write_text('item,price,added\n1,"1,234.50",12/31/2019\n2,7.25,01/02/2020\n3,99.5,01/03/2020\n')
+    joined, alone = gs.join({"u": [1, 1, 1], "item": [1, 2, 3]}, path, on="item"), in_order(path)
+    assert in_order(joined, list(alone)) == alone
+    lists = in_order(gs.group(joined, "u", sort="price"), {name: gs.Ragged(name) for name in alone})
+    assert lists == {name: [[*values[1:], values[0]]] for name, values in alone.items()}
+
+
+def test_large_ids_that_are_floats_in_some_files_stay_exact(tmp_path):
+    files = [
+        data.write(tmp_path / "a", {"u": [1], "id": [2**60 + 1]}),
+        data.write(tmp_path / "b", {"u": [2], "id": [5.0]}),
+    ]
+    assert in_order(gs.join(files, {"id": [5, 2**60 + 1], "v": [1, 2]}, on="id"), ["v"]) == {"v": [2, 1]}
+    for source in (gs.group(files, "u"), gs.join({"u": [1, 2]}, files, on="u")):
+        assert gs.vocabulary(source, "id") == [5, 2**60 + 1]
 
 
 @pytest.mark.parametrize("on", [None, 3, ["a"], ("a", "b", "c"), ("a", 1)])

@@ -29,6 +29,17 @@ def test_appending_moves_no_row_and_the_type_of_an_id_does_not_matter():
         assert [sorted(user for user in part if user < 500) for part in parts({"user": later})] == before
 
 
+def test_appended_files_that_change_the_keys_type_move_no_row(device):
+    ids = [*range(-40, 40), -(2**63), 2**63 - 1]
+    as_text = [*map(str, ids), "007", "-0", "1\n", "9" * 20, "online"]
+    for later in (as_text, list(map(str.encode, as_text))):
+        found = parts({"user": later}, column="_row", device=device)
+        assert [[row for row in part if row < len(ids)] for part in found] == parts({"user": ids}, column="_row")
+    seconds = pa.array(range(-40, 40), pa.timestamp("s"))
+    for unit in ("ms", "us", "ns"):
+        assert parts({"user": seconds.cast(pa.timestamp(unit))}, device=device) == parts({"user": seconds})
+
+
 def test_sizes_follow_the_fractions_whatever_the_seed_or_an_earlier_split():
     users = {"user": np.arange(20_000)}
     first, other = parts(users), parts(users, seed=1)
