@@ -12,7 +12,7 @@ from gpu_shuffle.columns import summaries, vocabularies
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.sources.frames.dask_frames import default_client
-from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.opening import open_counting, open_source
 from gpu_shuffle.sources.scan import Scan
 
 T = TypeVar("T")
@@ -44,10 +44,17 @@ def vocabulary(
     """
     min_count, max_size = checks.integer("min_count", min_count, 1), checks.optional_integer("max_size", max_size, 1)
     names, counts, gpu = _names("column", column), checks.boolean("counts", counts), cache(default_gpu)
-    scan = open_source(source, None, gpu).as_whole(names).narrowed(names)
-    count = partial(vocabularies.count_values, [vocabularies.counted_projection(scan, one, tokenizer) for one in names])
-    if parts := _on_workers(scan, names, count):
-        totals: Iterable[pa.Table] = map(vocabularies.add_up, zip(*parts, strict=True))
+    on_host = tokenizer is None and default_client() is None and gpu() is None
+    scan, counted = open_counting(source, names) if on_host else (open_source(source, None, gpu), {})
+    scan = scan.as_whole(names).narrowed(names)
+    projections = [vocabularies.counted_projection(scan, name, tokenizer) for name in names]
+    count = partial(vocabularies.count_values, projections)
+    if len(counted) == len(names):
+        totals: Iterable[pa.Table] = (
+            vocabularies.projected(one, counted.pop(one.column), scan.description) for one in projections
+        )
+    elif parts := _on_workers(scan, names, count):
+        totals = map(vocabularies.add_up, zip(*parts, strict=True))
     else:
         totals = count(scan, gpu(), min_count, max_size)
     rank, threads = partial(vocabularies.ranked, min_count=min_count, max_size=max_size), host_backend().decode_threads

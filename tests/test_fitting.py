@@ -9,6 +9,7 @@ import pytest
 import gpu_shuffle as gs
 from gpu_shuffle.backends.cpu import counts
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
+from gpu_shuffle.sources.text.counting import CsvFile
 from tests.support import data, events
 from tests.support.events import gappy
 
@@ -47,6 +48,26 @@ def test_many_columns_take_one_pass(tmp_path, monkeypatch):
     assert gs.vocabulary(source, ("a", "b", "a")) == {"a": [1, 2], "b": [3]}
     assert list(gs.statistics(source, ["a", "b"])) == ["a", "b"]
     assert reads == [["a", "b"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("files", "passes"),
+    [
+        (["id,word,flag\n7,b,true\n+7,,TRUE\n,a,false\n 8,b,\n"], 0),
+        (["id,word,flag\n7,b,true\n", "id,word,flag\n", "flag;id\nfalse;7\n\ntrue;9\n"], 0),
+        (['id\tword\tflag\n7\t"b\ttrue\n8\t"a" b\tfalse\n'], 1),  # Counted twice, to tell what its quotes are.
+    ],
+)
+def test_a_csv_is_counted_in_the_pass_that_opens_it(tmp_path, monkeypatch, files, passes):
+    for number, text in enumerate(files):
+        (tmp_path / f"{number}.csv").write_text(text)
+    names, opened, reads, cells = ["id", "word", "flag"], gs.Csv(tmp_path), [], CsvFile.cells
+    opened.open()
+    expected = {name: list(one.items()) for name, one in gs.vocabulary(opened, names, counts=True).items()}
+    monkeypatch.setattr(CsvFile, "cells", lambda *given: reads.append(1) or cells(*given))
+    monkeypatch.setattr("gpu_shuffle.fitting.default_gpu", lambda: None)
+    found = {name: list(one.items()) for name, one in gs.vocabulary(tmp_path, names, counts=True).items()}
+    assert (found, len(reads), found["id"][0][0]) == (expected, passes, 7)
 
 
 def test_the_host_tells_apart_strings_that_share_a_hash(monkeypatch):

@@ -38,6 +38,12 @@ def count_values(
     return _counted(projections, scan, host_backend(), min_count, max_size)
 
 
+def projected(projection: Projection, counted: pa.Table, where: str) -> pa.Table:
+    """From what `Source.open_counting` gave."""
+    table = counted.set_column(0, "values", projection.apply(counted["values"].combine_chunks(), where)).drop_null()
+    return table if arrow_types.is_text(table["values"].type) else add_up([table])
+
+
 def add_up(counts: Sequence[pa.Table]) -> pa.Table:
     summed = pa.concat_tables(counts).group_by("values").aggregate([("counts", "sum")])
     return pa.table({"values": summed["values"], "counts": summed["counts_sum"]})

@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 from gpu_shuffle import sources
 from gpu_shuffle.common import checks
 from gpu_shuffle.sources.files import urls
@@ -22,6 +24,14 @@ T = TypeVar("T")
 
 def open_source(source: Any, cache_dir: Path | None = None, gpu: OpenGpu = lambda: None) -> Scan:
     return _with_source(source, lambda found: _with_rows(found.open_for(gpu, cache_dir)))
+
+
+def open_counting(source: Any, names: Sequence[str]) -> tuple[Scan, dict[str, pa.Table]]:
+    def use(found: Source) -> tuple[Scan, dict[str, pa.Table]]:
+        scan, counts = found.open_counting(names)
+        return _with_rows(scan), counts
+
+    return _with_source(source, use)
 
 
 def open_unless_costly(source: Any) -> Scan | Source:

@@ -210,6 +210,13 @@ class Source(ABC):
         """`open`, for a source that may choose its rows on the GPU that `gpu` gives."""
         return self.open(cache_dir)
 
+    def open_counting(self, names: Sequence[str]) -> tuple[Scan, dict[str, pa.Table]]:
+        """`open`, with the `values` and `counts` of any of those columns that it parses anyway.
+
+        A value may be null, and one that is not text may come more than once.
+        """
+        return self.open(), {}
+
 
 def _folded(name: str) -> str:
     return name.strip().casefold()

@@ -48,7 +48,7 @@ def test_the_printed_code_loads_every_column_that_can_be_loaded(command, tmp_pat
     assert code == 0
     assert {*AWKWARD.column_names} - {*loaded} <= {"deep", "events", "point", "nothing"}
     assert '# "deep" is left out' in out
-    assert '# "events" is left out' in out
+    assert loaded["events.at"] == [[1]] * 4
     assert sorted(loaded["point.tag.n"]) == [0, 0, 2, 5]
     assert sorted(loaded["gappy"]) == [-3, 0, 1, 4]
     assert sorted(loaded["label"]) == [1, 1, 1, 2]

@@ -175,6 +175,8 @@ def _count(text: TextFile, header: Header | None, options: Options) -> dict[str,
         return None
     dialect, width = header.dialect, len(header.cells)
     names = column_names(header.cells)
+    if options.cell_counts:
+        options.cell_counts.begin(text.name)
     totals = [ColumnCounts() for _ in names]
     ranges: list[RowRange] = []
     at, first_break, has_blanks, blank_rows, last = header.start, 0, False, 0, None
@@ -201,6 +203,8 @@ def _count(text: TextFile, header: Header | None, options: Options) -> dict[str,
         if width == 1 and len(parsed[0]) != lines:
             parsed = dialect._replace(keeps_blanks=True).parse(chunk, width, text.name)
         counts = [count_column(chunk, *column) for column in zip(names, columns, strict=True)]
+        if options.cell_counts:
+            options.cell_counts.add(names, columns)
         return _Counted(chunk, columns, counts, lines, len(parsed[0]) - len(columns[0]))
 
     size = COUNT_BYTES * min(1 + width // 6, 32)  # Each column of a chunk has a fixed cost too.

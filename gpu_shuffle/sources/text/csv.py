@@ -1,7 +1,7 @@
 """The Csv source."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from gpu_shuffle.sources.fragments import ROW, Fragment, numbered
 from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.sources.statistics import Statistics
 from gpu_shuffle.sources.text.base import VERSION, TextSource
+from gpu_shuffle.sources.text.cell_counts import CellCounts
 from gpu_shuffle.sources.text.columns import Converters, total_counts
 from gpu_shuffle.sources.text.counting import CsvFile, count_file, verify_count
 from gpu_shuffle.sources.text.decoding import RowRange, check_encoding, chunk_bytes
@@ -84,7 +85,17 @@ class Csv(TextSource):
         )
 
     def open(self, cache_dir: Path | None = None) -> Scan:
-        files, identity = self._count(cache_dir)
+        return self._open(cache_dir, None)
+
+    def open_counting(self, names: Sequence[str]) -> tuple[Scan, dict[str, pa.Table]]:
+        scan, found = self._open(None, cell_counts := CellCounts(names)), {}
+        for name in names:
+            if counted := cell_counts.pop(name):
+                found[name] = pa.table({"values": scan.converters[name].read(counted[0]), "counts": counted[1]})
+        return scan, found
+
+    def _open(self, cache_dir: Path | None, cell_counts: CellCounts | None) -> "_CsvScan":
+        files, identity = self._count(cache_dir, cell_counts)
         columns, typed = total_counts(files), self._options.converters
         for name in typed.keys() - columns.keys() if files else ():
             raise ValueError(
@@ -112,7 +123,7 @@ class Csv(TextSource):
             converters=converters,
         )
 
-    def _count(self, cache_dir: Path | None) -> tuple[list[CsvFile], str]:
+    def _count(self, cache_dir: Path | None, cell_counts: CellCounts | None) -> tuple[list[CsvFile], str]:
         """The files that have rows, and their identity. A file with none may have any header."""
         listed, options = list_files(self._paths, self._storage_options, tables=self.reads_tables), self._options
         files = [one.file for one in listed]
@@ -122,7 +133,8 @@ class Csv(TextSource):
             for file, own in zip(files, stored, strict=True):
                 verify_count(file, own, options)
 
-        found = self._counted(identity, cache_dir, lambda: [count_file(file, options) for file in files], verify)
+        watched = replace(options, cell_counts=cell_counts)
+        found = self._counted(identity, cache_dir, lambda: [count_file(file, watched) for file in files], verify)
         counted = [CsvFile.of(file, own) for file, own in zip(files, found, strict=True) if own]
         if blank := next((file for file in counted if file.blank_rows and not file.dialect.keeps_blanks), None):
             remedy = 'pass nulls=[""] to Csv' if len(blank.names) == 1 else "write those as NA"

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import Key
+from gpu_shuffle.sources.text.cell_counts import CellCounts
 from gpu_shuffle.sources.text.inference import Converter, converter_for
 
 _RESERVED = set('"\r\n\0')
@@ -22,6 +23,8 @@ class Options:
     nulls: tuple[str, ...]
     converters: Mapping[str, Converter]
     """For the columns whose types were given."""
+    cell_counts: CellCounts | None = None
+    """What else the pass that counts rows is to count. It changes nothing that is read."""
 
     def __post_init__(self) -> None:
         names, delimiter, escape = self.names, self.delimiter, self.escape
