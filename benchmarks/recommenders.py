@@ -11,8 +11,10 @@ import multiprocessing
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -267,6 +269,14 @@ def encoder(folder: Path, repeats: int) -> None:
             report(
                 f"One row, vocabularies of up to {size:,}, as {layout}: 99% in {slow:.2f} ms; median", median, most=1
             )
+    encode, row = gs.Encoder(layouts["a Stack and a Jagged"], device="cpu"), rows[0]
+    forms = {
+        "a list of ids for each key": [row | {key: own[:3].to_pylist() for key, own in values.items()}],
+        "a pandas frame": pa.Table.from_pylist([row]).to_pandas(),
+    }
+    for form, request in forms.items():
+        seconds = timeit.repeat(partial(encode, request), number=1, repeat=40 * repeats)
+        print(f"  One row as {form}: {statistics.median(seconds) * 1000:.2f} ms")
     for kind, own in {"strings": values["id_0"], "integers": rng.permutation(5_000_000)}.items():
         gs.Encoder({"id": gs.Category("id", vocabulary=own)}, device="cpu").save(folder / kind)
 

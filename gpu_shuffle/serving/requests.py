@@ -69,16 +69,17 @@ class Request:
 
     def _typed(self, name: str, values: Any) -> pa.Array:
         array = values if isinstance(values, pa.Array) else _to_arrow(name, values)
-        if (ids := self._wanted.ids.get(name)) is not None:
+        ids, item = self._wanted.ids.get(name), arrow_types.item_type(array.type)
+        if ids is not None and (pa.types.is_floating(item) or (pa.types.is_integer(item) and ids == pa.uint64())):
             array = _as_ids(name, array, ids)
-        if array.type in (pa.null(), pa.large_list(pa.null())):
+        if pa.types.is_null(arrow_types.item_type(array.type)):
             return conform(array, self._wanted.assumed.get(name, array.type), name, WHERE)
         return array
 
 
 def _as_ids(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
     """JSON and pandas make floats of integers, and NaN of a missing string."""
-    if isinstance(array.type, pa.LargeListType):
+    if arrow_types.is_list(array.type):
         return with_items(array, lambda items: _as_ids(name, items, type))
     if pa.types.is_floating(array.type):
         if array.is_null(nan_is_null=True).false_count == 0:
@@ -87,8 +88,6 @@ def _as_ids(name: str, array: pa.Array, type: pa.DataType) -> pa.Array:
             raise ValueError(
                 f"Column {name!r} of {WHERE} has the float {largest}, which may be a rounded id. Pass integers."
             )
-    elif not (pa.types.is_integer(array.type) and pa.types.is_uint64(type)):
-        return array
     return conform(array, type, name, WHERE)
 
 

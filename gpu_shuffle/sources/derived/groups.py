@@ -88,7 +88,7 @@ class _GroupedScan(Scan):
 
     def type_of(self, name: str) -> pa.DataType:
         if name in (self.key.name, ROW):
-            return pa.int64() if name == ROW else self.key.type
+            return self.source.type_of(ROW) if name == ROW else self.key.type
         return pa.large_list(self.source.as_whole(self.whole).type_of(name))
 
     def declared_shape(self, name: str) -> tuple[int, ...] | None:

@@ -123,7 +123,7 @@ class _JoinedScan(Scan):
 
     def _side(self, name: str) -> Scan:
         column = self.sides.column_of(name)
-        if name == ROW or column not in self.sides.table:
+        if column not in self.sides.table:
             if name != ROW and column not in self.sides.source:
                 raise self.no_column(name)
             return self.source

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.sources.files.base import File
@@ -111,7 +112,7 @@ class TextFile(NamedTuple):
             try:
                 for piece in map(str.encode, codecs.iterdecode(iter(partial(stream.read, size), b""), self.encoding)):
                     yield piece[start:]
-                    start, line = max(0, start - len(piece)), line + piece.count(b"\n")
+                    start, line = max(0, start - len(piece)), line + count_feeds(piece)
             except UnicodeError as error:
                 raise self._undecodable(error, line) from None
 
@@ -165,6 +166,11 @@ def check_encoding(encoding: object) -> str | None:
     except LookupError:
         raise ValueError(f'encoding={encoding!r} is no text encoding. Give one such as "utf-8" or "cp1252".') from None
     return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def count_feeds(data: bytes) -> int:
+    """`bytes.count` takes several times as long."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def chunk_bytes(wanted: float) -> int:

@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gpu_shuffle.sources.text.decoding import POOL
+from gpu_shuffle.sources.text.decoding import POOL, count_feeds
 
 LONGEST_RECORD = 64 << 20
 
@@ -78,8 +77,8 @@ class Dialect(NamedTuple):
             if len(held) < wanted:
                 continue
             if cut := self._last_end(held.removesuffix(b"\r"), line, where):  # A last CR may be half of a CRLF.
-                yield Chunk(held[:cut], line)
-                held, line = held[cut:], line + count_lines(held[:cut])
+                yield Chunk(whole := held[:cut], line)
+                held, line = held[cut:], line + count_lines(whole)
             if len(held) > LONGEST_RECORD:
                 raise self._unfinished(held, line, where, f"within {LONGEST_RECORD >> 20} MiB")
             wanted = min(2 * len(held), LONGEST_RECORD)  # A long record is not searched again for each piece.
@@ -241,5 +240,4 @@ class Dialect(NamedTuple):
 
 
 def count_lines(data: bytes) -> int:
-    feeds = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # `bytes.count` is several times slower.
-    return feeds + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    return count_feeds(data) + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)

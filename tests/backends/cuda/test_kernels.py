@@ -15,6 +15,7 @@ from gpu_shuffle.backends.cuda import rows as row_kernels
 from gpu_shuffle.backends.permutation import MAX_SIZE, Permutation, Runs
 from gpu_shuffle.common import dtypes
 from gpu_shuffle.rows import Block, Lists, Slot, Vector, from_arrow, offsets_of
+from gpu_shuffle.rows.jagged import KeyedRows
 from gpu_shuffle.rows.layout import layout_of
 from gpu_shuffle.rows.vectors import Lookup
 from tests.backends.cpu.test_rows import random_input, random_slots
@@ -251,6 +252,21 @@ def test_rows_and_list_items_past_2_to_the_32_are_reached(simulated):
         blocks.take_lists(simulated, Lists(words, simulated.runs(rows - 3, 1, 3, 2)), simulated.runs(0, 1, 0, 1))[0],
     ]
     assert [simulated.download(array).ravel().tolist() for array in found] == [[11, 12, 13]] * 3
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+@pytest.mark.parametrize("sizes", [[1], [700, 3, 300]])
+def test_keys_of_two_tables_are_laid_out_as_on_the_cpu(cuda, sizes, dtype):
+    rng, rows, tables = np.random.default_rng(0), sum(sizes), []
+    for keys, longest in (([3, 0, 5], [40, 2]), ([4, 1, 2], [])):
+        counts = np.column_stack([rng.integers(0, most + 1, rows) for most in [*longest, 1, 1, 1][:3]])
+        offsets = np.append(0, counts[:, : len(longest)].sum(axis=1).cumsum())
+        items, scalars = (rng.integers(0, 99, shape, dtype) for shape in (offsets[-1], (rows, 3 - len(longest))))
+        tables.append(KeyedRows(np.array(keys), len(longest), counts.astype(np.uint32), items, offsets[:-1], scalars))
+    bounds = np.cumsum([0, *sizes])
+    *found, edges = cuda.key_major([KeyedRows(*one[:2], *cuda.upload_all(one[2:])) for one in tables], bounds)
+    expected = cpu.key_major(tables, bounds)
+    assert [array.tolist() for array in (*map(cuda.download, found), edges)] == [array.tolist() for array in expected]
 
 
 def test_a_warp_writes_32_neighbouring_elements_of_each_output(simulated, machine, monkeypatch):

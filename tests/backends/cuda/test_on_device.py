@@ -168,8 +168,21 @@ def test_no_kind_of_column_comes_to_the_host(machine, source):
     assert bytes_to_host_a_row(machine, source, columns) < 0.1
 
 
-def test_nor_does_a_split(machine, source):
-    assert bytes_to_host_a_row(machine, gs.split(source, [0.5, 0.5])[0], ["key"]) < 0.1
+@pytest.mark.parametrize("by", [None, "key"])
+def test_nor_does_a_split(machine, source, by):
+    assert bytes_to_host_a_row(machine, gs.split(source, [0.5, 0.5], by=by)[0], ["key"]) < 0.1
+
+
+def test_nor_a_join(machine, source):
+    joined = gs.join(source, {"label": [0, 2], "tags": [[1], [2, 3]]}, on="label")
+    assert bytes_to_host_a_row(machine, joined, {"sparse": gs.Jagged(["tags", "gappy", "list"])}) < 0.1
+
+
+def test_nor_statistics(machine, source):
+    machine.counts.clear()
+    assert gs.statistics(source, ["key", "gappy", "cents", "vector"])["vector"]["count"] == 2 * MANY
+    assert machine.counts["launches"]
+    assert machine.counts["bytes_to_host"] < 4000
 
 
 def test_nor_a_filter(machine, large, tmp_path, on_host):
@@ -181,7 +194,8 @@ def test_nor_a_filter(machine, large, tmp_path, on_host):
 
 @pytest.mark.parametrize(("column", "max_size"), [("word", None), ("list", None), ("key", 10)])
 def test_a_vocabulary_copies_only_its_result(machine, source, large, column, max_size):
+    expected = gs.vocabulary(large, column, max_size=max_size)
     machine.counts.clear()
-    assert gs.vocabulary(source, column, max_size=max_size) == gs.vocabulary(large, column, max_size=max_size)
+    assert gs.vocabulary(source, column, max_size=max_size) == expected
     assert machine.counts["launches"]
     assert machine.counts["bytes_to_host"] < 4000

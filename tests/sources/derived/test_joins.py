@@ -171,6 +171,13 @@ def test_a_name_in_both_tables_is_refused_only_if_it_is_asked_for():
         in_order(gs.join({"k": [1], "time": [5]}, {"k": [1], "time": [5]}, on=["k", "time"]))
 
 
+def test_a_stored_column_is_not_mistaken_for_the_row_number():
+    stored = {"k": [1], "_row": [7]}
+    for source in (gs.join({"k": [1]}, stored, on="k"), gs.join(stored, {"k": [1]}, on="k"), gs.group(stored, "k")):
+        with pytest.raises(ValueError, match="reserved for row numbers"):
+            in_order(source)
+
+
 def test_times_in_different_units_match():
     seconds, later = pa.array([1, 2], pa.timestamp("s")), pa.array([2 * 10**9], pa.timestamp("ns"))
     assert in_order(gs.join({"t": seconds}, {"t": later, "v": [7]}, on="t"), {"v": gs.Column("v", fill=0)})["v"] == [
