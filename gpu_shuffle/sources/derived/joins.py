@@ -112,11 +112,8 @@ class _JoinedScan(Scan):
         return [(where, arrow_types.plain(type)) for where, type in found] if self._side(name) is self.table else found
 
     def type_of(self, name: str) -> pa.DataType:
-        return (
-            self._side(name).as_whole(self.whole).type_of(name)
-            if name in self.whole
-            else self._side(name).type_of(name)
-        )
+        side = self._side(name)
+        return (side.as_whole(self.whole) if name in self.whole else side).type_of(name)
 
     def declared_shape(self, name: str) -> tuple[int, ...] | None:
         return self._side(name).declared_shape(name)

@@ -195,10 +195,11 @@ def test_no_column_of_a_cudf_partition_comes_to_the_host(machine, monkeypatch):
     columns = {"key": "key", "gappy": gs.Column("gappy", fill=0), "tokens": gs.Ragged("tokens")}
     with gs.Loader(frame, 10_000, columns=columns, device="cuda") as loader:
         assert sum(len(batch["key"]) for batch in loader) == 40_000
-    assert gs.vocabulary(frame, "small", max_size=9) == gs.vocabulary(table, "small", max_size=9)
+    found = gs.vocabulary(frame, "small", max_size=9)
     assert "Columns are packed where they lie." in loader.explain()
     assert machine.counts["bytes_to_host"] < 5000
     assert machine.counts["bytes_to_device"] < 20_000
+    assert found == gs.vocabulary(table, "small", max_size=9)  # This one is copied to the GPU to be counted.
 
 
 @needs_rapids
