@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from gpu_shuffle.backends.choice import default_gpu, host_backend
+from gpu_shuffle.backends.choice import default_gpu
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns import summaries, vocabularies
-from gpu_shuffle.common import checks
+from gpu_shuffle.common import checks, host
 from gpu_shuffle.common.threads import ordered_map
 from gpu_shuffle.sources.frames.dask_frames import default_client
 from gpu_shuffle.sources.opening import open_counting, open_source
@@ -57,7 +57,7 @@ def vocabulary(
         totals = map(vocabularies.add_up, zip(*parts, strict=True))
     else:
         totals = count(scan, gpu(), min_count, max_size)
-    rank, threads = partial(vocabularies.ranked, min_count=min_count, max_size=max_size), host_backend().decode_threads
+    rank, threads = partial(vocabularies.ranked, min_count=min_count, max_size=max_size), host.cores()
     found = {}
     for name, table in zip(names, ordered_map(rank, totals, threads=threads, ahead=threads, name="rank"), strict=True):
         values = table["values"].to_pylist()

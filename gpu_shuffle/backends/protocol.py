@@ -52,7 +52,7 @@ class HashCollisionError(Exception):
 
 
 class ValueCounter(Protocol):
-    """For one thread at a time. Either method may raise `HashCollisionError`."""
+    """Threads may add at the same time. Either method may raise `HashCollisionError`."""
 
     def add(self, items: Vector) -> None:
         """Integers, bools or strings, with no null."""

@@ -90,17 +90,15 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
     def bind_codes(self, scan: Scan) -> Numbers:
         name, type = self.name, scan.type_of(self.name)
         projection = as_categories(name, type, self.tokenizer)
-        if (
-            self.buckets and not self.tokenizer and name in scan.numbers_in_text
-        ):  # A vocabulary of the other type is an error.
+        # A vocabulary of the other type is an error.
+        if self.buckets and not self.tokenizer and name in scan.numbers_in_text:
             callers.warn(
                 f"Column {name!r} is hashed as text, but {scan.numbers_in_text[name]}. In a file with only such values "
                 f'they would not be text, and would get other codes. Pass types={{{name!r}: "string"}} to each Csv '
                 "that has this column."
             )
-        if scan.is_untyped(name) and not arrow_types.is_list(
-            arrow_types.item_type(type)
-        ):  # No vocabulary could match it.
+        # A column of nothing but nulls has no type for a vocabulary to match.
+        if scan.is_untyped(name) and not arrow_types.is_list(arrow_types.item_type(type)):
             coding = Coding(name, pa.int64(), None, 1)
         else:
             coding = self.coding(arrow_types.item_type(projection.result_type(type)))

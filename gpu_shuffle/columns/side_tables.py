@@ -98,6 +98,8 @@ class Reference(Feature):
         return places - 1 if self.refusal else places
 
     def encode(self, context: Context, vectors: Sequence[Vector]) -> tuple[list[Array], list[Lists]]:
+        if not (self.stores_row or self.refusal or self.warnings):
+            return [], []
         backend, (keys,) = context.backend, vectors
         rows = self.rows(backend, context.once(self.build_lookup), keys)
         if self.refusal and int(rows.min()) < 0:

@@ -1,6 +1,5 @@
 """Counting columns' values for vocabularies, and ranking them."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -71,21 +70,19 @@ def _counted(
     projections: Sequence[Projection], scan: Scan, backend: Backend, min_count: int, max_size: int | None
 ) -> list[pa.Table]:
     types = {one: one.result_type(scan.type_of(one.column)) for one in projections}
-    counters = {one: (backend.counter(), threading.Lock()) for one in projections}
+    counters = {one: backend.counter() for one in projections}
 
     def count(vectors: Mapping[Projection, Vector], where: str) -> None:
-        for projection, (counter, lock) in counters.items():
+        for projection, counter in counters.items():
             items = vectors[projection].children[0] if arrow_types.is_list(types[projection]) else vectors[projection]
-            items = kept_items(backend, items)
-            with lock:
-                counter.add(items)
+            counter.add(kept_items(backend, items))
 
     for _ in map_pieces(scan, backend, projections, count):
         pass
     tables = []
     for projection, type in types.items():
         with backend.background():
-            items, counts = _largest(backend, counters.pop(projection)[0].total(), min_count, max_size)
+            items, counts = _largest(backend, counters.pop(projection).total(), min_count, max_size)
             values = to_arrow(items.map(backend.download), arrow_types.item_type(type))
             tables.append(pa.table({"values": values, "counts": backend.download(counts)}))
     return tables

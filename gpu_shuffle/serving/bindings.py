@@ -21,12 +21,12 @@ class Bindings:
         self._bound: dict[tuple[int, str], Any] = {}
         self._features: dict[tuple[str, ...], Feature] = {}
 
-    def feature(self, request: Request, *, afresh: bool) -> Feature:
+    def feature(self, request: Request) -> Feature:
         own = tuple(map(request.types.__getitem__, self.columns))
-        if afresh or (feature := self._features.get(own)) is None:
-            if afresh or len(self._features) > _MAX_KEPT:
+        if (feature := self._features.get(own)) is None:
+            if len(self._features) > _MAX_KEPT:
                 self._features = {}
-            if afresh or len(self._bound) > _MAX_KEPT * len(own):
+            if len(self._bound) > _MAX_KEPT * len(own):
                 self._bound = {}
             bound = [self._bound.get(key) or self._bind(key, request) for key in enumerate(own)]
             feature = self._features[own] = self._spec.combine(bound)

@@ -61,7 +61,8 @@ class Encoder:
                     coding.lookup(self._context)
                 if coding.type == pa.uint64():
                     ids[category.name] = coding.type
-        self._bindings = {key: Bindings(spec) for key, spec in specs.items()}
+        self._specs = specs
+        self._bindings = self._new_bindings()
         assumed = [pair for spec in specs.values() for pair in spec.assumed_types().items()]
         self._wanted = Wanted(
             list(dict.fromkeys(name for one in self._bindings.values() for name in one.columns)),
@@ -77,8 +78,10 @@ class Encoder:
         """The batch of a dict of lists, a list of dicts or a frame."""
         request = Request(rows, self._wanted)
         with suppress(ValueError):  # What was bound for earlier rows has the lengths of their vectors.
-            return self._encode(request, afresh=False)
-        return self._encode(request, afresh=True)
+            return self._encode(request, self._bindings)
+        batch = self._encode(request, bindings := self._new_bindings())
+        self._bindings = bindings
+        return batch
 
     @property
     def columns(self) -> dict[Any, str | Spec]:
@@ -94,8 +97,11 @@ class Encoder:
         """From a folder that `save` wrote, in this release or an earlier one. No code in it is run."""
         return cls(saving.load(path), device=device, output=output)
 
-    def _encode(self, request: Request, *, afresh: bool) -> dict[Hashable, Any]:
-        features = {key: bindings.feature(request, afresh=afresh) for key, bindings in self._bindings.items()}
+    def _new_bindings(self) -> dict[Hashable, Bindings]:
+        return {key: Bindings(spec) for key, spec in self._specs.items()}
+
+    def _encode(self, request: Request, bindings: Mapping[Hashable, Bindings]) -> dict[Hashable, Any]:
+        features = {key: own.feature(request) for key, own in bindings.items()}
         context, backend = replace(self._context, warnings=set()), self._context.backend
 
         def vector(projection: Projection) -> Vector:

@@ -75,9 +75,14 @@ def stable_hashes(backend: Backend, keys: Vector, type: pa.DataType) -> Array:
     return backend.hash_items(Vector(keys.size, values=values))
 
 
+def is_comparable(type: pa.DataType) -> bool:
+    """Whether rows can be matched, or sorted, by values of a plain type."""
+    return (arrow_types.is_text(type) or arrow_types.is_number(type)) and not pa.types.is_float16(type)
+
+
 def key_type(scan: Scan, name: str, use: str) -> pa.DataType:
     type = scan.as_whole([name]).type_of(name)
-    if not (arrow_types.is_text(type) or arrow_types.is_number(type)) or pa.types.is_float16(type):
+    if not is_comparable(type):
         raise ValueError(
             f"{use} takes a key of integers, strings or times, but column {name!r} of {scan.description} holds "
             f"{type}. Name another column."
@@ -101,7 +106,7 @@ def null_key(use: str, name: str, fragment: Fragment, place: int) -> ValueError:
 
 def repeated_value(array: pa.Array) -> Any:
     """One that comes more than once among integers or strings that are not null; or None."""
-    if len(array) > _MANY_VALUES:  # Sorting hashes takes a tenth of the time of Arrow's hash table.
+    if len(array) > _MANY_VALUES:  # Sorting hashes is many times as fast as Arrow's hash table.
         hashes = np.sort(host_backend().hash_items(as_keys(from_arrow(array))))
         if not (hashes[1:] == hashes[:-1]).any():
             return None

@@ -112,15 +112,14 @@ class Scan:
 
     def narrowed(self, names: Collection[str]) -> "Scan":
         """The same rows, as they are best decoded if no other columns are wanted."""
-        return (
-            replace(self, fragments=[one.narrowed(names) for one in self.fragments], joins=()) if self.joins else self
-        )
+        if not self.joins:
+            return self
+        return replace(self, fragments=[one.narrowed(names) for one in self.fragments], joins=())
 
     def storing(self, name: str) -> "Scan":
         """The rows that have a column's values: these, or a joined table's."""
-        return next((table.scan.storing(name) for table in self.joins if table.has(name)), None) or self.narrowed(
-            [name]
-        )
+        table = next((table for table in self.joins if table.has(name)), None)
+        return table.scan.storing(name) if table else self.narrowed([name])
 
     def read(self, name: str, max_bytes: int = PIECE_BYTES) -> Iterator[pa.Array]:
         types = {name: self.type_of(name)}
@@ -146,11 +145,15 @@ class Scan:
             fragment.release()
 
     def statistics(self, name: str) -> Statistics:
-        return combined(fragment.statistics(name) for fragment in self.fragments)
+        if name not in self._statistics:
+            self._statistics[name] = combined(fragment.statistics(name) for fragment in self.fragments)
+        return self._statistics[name]
 
     def row_bytes(self, name: str) -> float:
         """An estimate of the column's mean size in memory."""
-        return sum(fragment.row_bytes([name]) * share for fragment, share in self.sample.items())
+        if name not in self._row_bytes:
+            self._row_bytes[name] = sum(fragment.row_bytes([name]) * share for fragment, share in self.sample.items())
+        return self._row_bytes[name]
 
     @cached_property
     def sample(self) -> dict[Fragment, float]:
@@ -162,6 +165,14 @@ class Scan:
 
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:
+        return {}
+
+    @cached_property
+    def _statistics(self) -> dict[str, Statistics]:
+        return {}
+
+    @cached_property
+    def _row_bytes(self) -> dict[str, float]:
         return {}
 
     def _check_may_lack(self, name: str, has_it: str, where: str, schema: pa.Schema) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cpu import spans
 from gpu_shuffle.backends.cpu.spans import Indices
+from gpu_shuffle.common import descriptors
 from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.rows import offsets_of
 
@@ -91,13 +92,7 @@ class RawFile:
         self.on_write(done)
 
     def read_into(self, target: Bytes, offset: int) -> None:
-        done = 0
-        while done < len(target):
-            count = os.preadv(self.descriptor, [target[done:].data], offset + done)
-            if not count:
-                where = self.folder.path if self.folder else "memory"
-                raise OSError(f"A file in {where} was cut short while in use. Make the loader again.")
-            done += count
+        descriptors.read_into(self.descriptor, target.data, offset, self.folder.path if self.folder else "memory")
 
     def read_spans(self, starts: Indices, sizes: Indices, target: Bytes, places: Indices) -> None:
         done = spans.read_spans(self.descriptor, starts, sizes, target, places)

@@ -1,5 +1,6 @@
 """Counting values, in a hash table that lasts from piece to piece."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -30,17 +31,19 @@ class HashCounter:
         """For each number, its count and where its bytes end."""
         self._bytes: NDArray[Any] = np.empty(8 * _FIRST_CAPACITY, np.uint8)
         self._dtype: np.dtype[Any] | None = None
+        self._lock = threading.Lock()
 
     def add(self, items: Vector) -> None:
         self._dtype = None if items.values is None else items.values.dtype
         keys, done = as_keys(items), 0
         hashes = hash_items(keys)
-        while True:
-            held = *map(address, (self._size, self._table, self._values, self._bytes)), len(self._table)
-            done = _count(*held, len(self._bytes), *addresses_of(keys), address(hashes), done, items.size)
-            if done == items.size:
-                return
-            self._grow()
+        with self._lock:
+            while True:
+                held = *map(address, (self._size, self._table, self._values, self._bytes)), len(self._table)
+                done = _count(*held, len(self._bytes), *addresses_of(keys), address(hashes), done, items.size)
+                if done == items.size:
+                    return
+                self._grow()
 
     def total(self) -> Counts:
         size = int(self._size[0])

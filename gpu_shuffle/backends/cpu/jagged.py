@@ -32,11 +32,8 @@ def key_major(
     index_bytes, value_bytes = 8 * (2 * lists + batches), int(edges[-1]) * dtype.itemsize
     memory = slab(index_bytes + value_bytes)
     indices, values = memory[:index_bytes].view(np.int64), memory[index_bytes:].view(dtype)
-    lengths, offsets, span = (
-        indices[:lists],
-        indices[lists:],
-        min(_MAX_PREFETCHED_BYTES, value_bytes // rows + jit.LINE),
-    )
+    lengths, offsets = indices[:lists], indices[lists:]
+    span = min(_MAX_PREFETCHED_BYTES, value_bytes // rows + jit.LINE)
     scratch = np.empty(3 * _TILE + (_STAGED_BYTES + _SHORT_BYTES) // 8 + keys, np.int64)
     for table, counts in zip(tables, own, strict=True):
         items = table.num_lists, address(table.items), table.items.nbytes, address(table.starts), span

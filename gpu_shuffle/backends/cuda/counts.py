@@ -1,5 +1,6 @@
 """Counting values, by sorting their hashes."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,12 +17,13 @@ MERGE_AFTER = 1 << 22
 
 class SortingCounter:
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._parts = backend, list[Counts]()
+        self._backend, self._parts, self._lock = backend, list[Counts](), threading.Lock()
 
     def add(self, items: Vector) -> None:
-        self._parts.append(_add_up(self._backend, [Counts(items, cp.ones(items.size, np.int64))]))
-        if sum(len(part.counts) for part in self._parts[1:]) > max(MERGE_AFTER, len(self._parts[0].counts)):
-            self._parts = [self.total()]
+        with self._lock:
+            self._parts.append(_add_up(self._backend, [Counts(items, cp.ones(items.size, np.int64))]))
+            if sum(len(part.counts) for part in self._parts[1:]) > max(MERGE_AFTER, len(self._parts[0].counts)):
+                self._parts = [self.total()]
 
     def total(self) -> Counts:
         return _add_up(self._backend, self._parts)

@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpu_shuffle.common import arrow_types, checks
+from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import from_arrow, offsets_of
 from gpu_shuffle.sources.derived.partitioning import PartitionedRows
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, Types, WantedTypes, numbered
 from gpu_shuffle.sources.frames.in_memory import TableSlice
-from gpu_shuffle.sources.keys import key_type, null_key
+from gpu_shuffle.sources.keys import is_comparable, key_type, null_key
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.scan import Scan, Source
 from gpu_shuffle.sources.statistics import Statistics
@@ -115,7 +115,6 @@ class _Groups:
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._files: dict[tuple[str, pa.DataType], PartitionedRows] = {}
-        self._estimates: dict[str, tuple[float, Statistics]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Groups, tuple(value for name, value in vars(self).items() if not name.startswith("_"))
@@ -132,12 +131,6 @@ class _Groups:
         run_bytes = max(_FRAGMENT_BYTES, math.isqrt(int(scan.num_rows * row_bytes) * _SEGMENT_BYTES))
         firsts = np.searchsorted(offsets, range(0, scan.num_rows, max(1, int(run_bytes / row_bytes))))
         return cls(scan, by, sort, folder, keys, codes, offsets, np.unique([*firsts, len(keys)]), run_bytes)
-
-    def estimates(self, name: str) -> tuple[float, Statistics]:
-        """A column's mean bytes in the source, and its statistics there."""
-        if name not in self._estimates:
-            self._estimates[name] = self.scan.row_bytes(name), self.scan.statistics(name)
-        return self._estimates[name]
 
     def prepare(self, wanted: WantedTypes, stop: Stop) -> dict[str, PartitionedRows]:
         """Each list column's file. One pass over the source writes those that no earlier pass has."""
@@ -220,10 +213,10 @@ class _GroupedRows(Fragment):
 
     def decoded_bytes(self, name: str) -> int:
         items = self.stored_rows if name == self._groups.by else self._offsets[-1] - self._offsets[0]
-        return int(self._groups.estimates(name)[0] * items) + 8 * self.stored_rows
+        return int(self._groups.scan.row_bytes(name) * items) + 8 * self.stored_rows
 
     def stored_statistics(self, name: str) -> Statistics:
-        return self._groups.estimates(name)[1]
+        return self._groups.scan.statistics(name)
 
     def fingerprint(self, types: Types) -> object:
         return digest_bytes(self._offsets, *from_arrow(self._keys).arrays())
@@ -246,7 +239,7 @@ def _encode_keys(scan: Scan, by: str) -> tuple[pa.Array, list[NDArray[np.int32]]
 
 def _check_sortable(scan: Scan, name: str) -> None:
     type = scan.type_of(name)
-    if not (arrow_types.is_text(type) or arrow_types.is_number(type)) or pa.types.is_float16(type):
+    if not is_comparable(type):
         raise ValueError(f"sort takes a column of numbers, times or strings, but {name!r} holds {type}.")
     if any(getattr(stored, "ordered", False) for _, stored in scan.storing(name).stored_types(name)):
         raise ValueError(

@@ -79,22 +79,12 @@ class JoinedTable:
         rows = pa.array(places - 1, mask=places == 0)
         return {name: columns[name, type].take(rows) for name, type in types.items()}
 
-    def estimates(self, name: str) -> tuple[float, Statistics]:
-        """A column's mean bytes, and its statistics in the join."""
-        if name not in self._estimates:
-            self._estimates[name] = self.scan.row_bytes(name), self.scan.statistics(name)._replace(has_nulls=None)
-        return self._estimates[name]
-
     @cached_property
     def _lookup(self) -> Lookup:
         return lookup_of(host_backend(), from_arrow(self.keys))
 
     @cached_property
     def _columns(self) -> dict[tuple[str, pa.DataType], pa.Array]:
-        return {}
-
-    @cached_property
-    def _estimates(self) -> dict[str, tuple[float, Statistics]]:
         return {}
 
 
@@ -232,14 +222,16 @@ class _JoinedRows(Fragment):
 
     def decoded_bytes(self, name: str) -> int:
         if self._table.has(name):
-            return int(self._table.estimates(name)[0] * self.stored_rows)
+            return int(self._table.scan.row_bytes(name) * self.stored_rows)
         return self._rows.decoded_bytes(name)
 
     def lacks(self, name: str) -> bool:
         return not self._table.has(name) and self._rows.lacks(name)
 
     def stored_statistics(self, name: str) -> Statistics:
-        return self._table.estimates(name)[1] if self._table.has(name) else self._rows.stored_statistics(name)
+        if self._table.has(name):
+            return self._table.scan.statistics(name)._replace(has_nulls=None)  # A key may have no row.
+        return self._rows.stored_statistics(name)
 
     def decodes_on(self, backend: Backend) -> bool:
         return self._rows.decodes_on(backend)

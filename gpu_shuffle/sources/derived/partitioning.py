@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gpu_shuffle.common import descriptors
 from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.rows import offsets_of
 
@@ -20,7 +21,8 @@ class PartitionedRows:
 
     def __init__(self, runs: Iterable[tuple[pa.Table, NDArray[np.int64]]], count: int, folder: Path | None) -> None:
         """Each run comes with its rows' partitions, which are below `count`."""
-        setting = (folder, "cache_dir") if folder else (Path(tempfile.gettempdir()), "cache_dir or TMPDIR")
+        self._folder = folder or Path(tempfile.gettempdir())
+        setting = self._folder, "cache_dir" if folder else "cache_dir or TMPDIR"
         with writing_to(*setting), tempfile.TemporaryFile(dir=folder) as file:
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False  # Threads may still read it at exit.
@@ -44,7 +46,6 @@ class PartitionedRows:
         return pa.Table.from_batches(self._segment(start, size) for start, size in spans if size)
 
     def _segment(self, start: int, size: int) -> pa.RecordBatch:
-        segment, done = pa.allocate_buffer(size), 0
-        while done < size:  # One read gives 2 GB at most.
-            done += os.preadv(self._descriptor, [memoryview(segment)[done:]], start + done)
+        segment = pa.allocate_buffer(size)
+        descriptors.read_into(self._descriptor, memoryview(segment), start, self._folder)
         return pa.ipc.read_record_batch(segment, self._schema)

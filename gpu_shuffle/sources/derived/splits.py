@@ -158,10 +158,8 @@ class _SplitByKey(_Split):
         first, stop = (math.floor(sum(self._whole.shares[:end]) * _DRAWS) for end in (self._part, self._part + 1))
         # A part that is split again in the same way needs other draws, or all its keys would fall on one side.
         earlier = sum(settings[0] == self._seed and settings[3:] == (by,) for settings in scan.splits)
-        salt, projection = (
-            np.uint64(int(digest("split", self._seed, earlier)[:16], 16)),
-            hashed_projection(by, types[by]),
-        )
+        salt = np.uint64(int(digest("split", self._seed, earlier)[:16], 16))
+        projection = hashed_projection(by, types[by])
 
         def choose(fragment: Fragment, backend: Backend) -> Iterator[Array]:
             done, rows = 0, replace(scan, fragments=[fragment]).narrowed(types)

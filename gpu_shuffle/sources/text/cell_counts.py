@@ -1,6 +1,5 @@
 """Counting some columns' distinct cells during the pass that counts rows, which spares a vocabulary its own."""
 
-import threading
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -14,7 +13,7 @@ class CellCounts:
     """Threads may share it."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._counters = {name: (host_backend().counter(), threading.Lock()) for name in names}
+        self._counters = {name: host_backend().counter() for name in names}
         self._file: str | None = None
         self._seen: set[str] = set()
 
@@ -25,14 +24,13 @@ class CellCounts:
 
     def add(self, names: Sequence[str], columns: Sequence[pa.Array]) -> None:
         for name, cells in zip(names, columns, strict=True):
-            if found := self._counters.get(name):
-                with found[1]:
-                    found[0].add(from_arrow(cells))
+            if counter := self._counters.get(name):
+                counter.add(from_arrow(cells))
                 self._seen.add(name)
 
     def pop(self, name: str) -> tuple[pa.Array, pa.Array] | None:
         """The column's distinct cells and their counts, if the pass saw each of its cells once."""
         if name not in self._seen or name not in self._counters:
             return None
-        cells, counts = self._counters.pop(name)[0].total()
+        cells, counts = self._counters.pop(name).total()
         return to_arrow(cells, TEXT), pa.array(counts)
