@@ -134,7 +134,7 @@ def test_a_shard_that_is_gone_though_dask_holds_its_key_is_loaded_again(client, 
         if how == "moved":  # As by `rebalance`, or when a worker is about to retire.
             (key,) = (key for key in client.has_what()[one] if key.startswith("gpu_shuffle_shard"))
             client.sync(client.scheduler.replicate, keys=[key], n=1, workers=[other])
-            client.sync(client.local.scheduler.delete_worker_data, one, [key], "test")
+            client.local.sync(client.local.scheduler.delete_worker_data, one, [key], "test")
         else:
             client.sync(getattr(client.rpc(one), "plugin-remove"), name=PLUGIN)
         support.wait_until(lambda: sorted(map(bool, support.shard_bytes(client))) == [False, True])
