@@ -21,12 +21,16 @@ from gpu_shuffle.iteration.iterator import ActivePass, BatchIterator
 from gpu_shuffle.iteration.planner import Sampling
 from gpu_shuffle.iteration.runtime import Runtime
 from gpu_shuffle.iteration.stream import BatchStream
+from gpu_shuffle.iteration.transforms import Transform
 from gpu_shuffle.orders.base import Order, Shuffle
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.outputs import data_loaders
 from gpu_shuffle.outputs.tensors import TensorAssembler
+from gpu_shuffle.outputs.thread_settings import with_callers_settings
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.storage.cache import cached_ranges
+
+_MAX_TRANSFORM_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class Loader(TorchStream):
     order
         `Shuffle()` by default.
     transform
-        `transform(batch, info)` runs on each batch, in the caller's thread, and may return anything.
+        `transform(batch, info)` runs on each batch, and may return anything.
+    transform_threads
+        Threads that run `transform` ahead of the caller. With 0 it runs in the caller's own.
     seed
         The same on every rank.
     drop_last
@@ -103,6 +109,7 @@ class Loader(TorchStream):
         columns: Sequence[str] | Mapping[Any, str | Spec] | None = None,
         order: Order | None = None,
         transform: Callable[[dict[Any, Any], BatchInfo], Any] | None = None,
+        transform_threads: int = 0,
         seed: int = 0,
         drop_last: bool = False,
         rank: int | None = None,
@@ -115,15 +122,20 @@ class Loader(TorchStream):
         if transform is not None:
             checks.function("transform", transform, "batch", "info")
         self._user_transform = transform
+        self._transform_threads = checks.integer("transform_threads", transform_threads, 0, _MAX_TRANSFORM_THREADS)
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
         scan = open_source(source, cache, chosen.open_if_settled)
         specs = specs_of(scan.names if columns is None else columns)
         bound = BatchColumns(specs, scan, partial(cached_ranges, cache, scan) if cache else None)
         super().__init__(Runtime(scan, bound, chosen, engine, sampling, cache), sampling, TensorAssembler(bound))
 
-    def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
+    def _transform(self, rank_plan: RankPlan, first_step: int) -> Transform | None:
         transform, seed, device = self._user_transform, self._sampling.seed, self.device
         if transform is None:
             return None
         epoch, steps, rank = rank_plan.epoch, first_step + rank_plan.steps, rank_plan.rank
-        return lambda batch, step: transform(batch, BatchInfo(epoch, first_step + step, steps, rank, seed, device))
+
+        def apply(batch: Any, step: int) -> Any:
+            return transform(batch, BatchInfo(epoch, first_step + step, steps, rank, seed, device))
+
+        return Transform(apply, self._transform_threads, partial(with_callers_settings, device))

@@ -18,9 +18,9 @@ from gpu_shuffle.engines.reducers import bucket_steps, reduce_bucket, rows_of
 from gpu_shuffle.engines.scheduler import MappedEpoch, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Block
+from gpu_shuffle.sharing.workspace import Room
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.sharing.workspace import Room
 from gpu_shuffle.storage.stores import Store, UnnamedStore
 from gpu_shuffle.storage.tables import StoredTable
 

@@ -1,15 +1,14 @@
 """One pass over an epoch."""
 
-import contextlib
 import os
 import time
 import weakref
 from collections.abc import Callable, Generator
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from gpu_shuffle.common.threads import run_finalizer
+from gpu_shuffle.iteration.transforms import Transform, Transforming, transforming
 from gpu_shuffle.orders.rank_plan import RankPlan
 
 _begun: "weakref.WeakSet[BatchIterator]" = weakref.WeakSet()
@@ -21,7 +20,7 @@ class Counters:
 
     def __init__(self) -> None:
         self.batches = 0
-        self.first_wait_seconds = self.wait_seconds = self.pass_seconds = 0.0
+        self.first_wait_seconds = self.wait_seconds = self.transform_seconds = self.pass_seconds = 0.0
         self._expected = 0, [0]
 
     @property
@@ -39,8 +38,12 @@ class ActivePass(NamedTuple):
 
     rank_plan: RankPlan
     chunks: Generator[list[Any], None, None]
-    transform: Callable[[Any, int], Any] | None
-    """Takes a batch and its step in the rank plan."""
+    transform: Transform | None
+
+
+class _Delivery(NamedTuple):
+    rank_plan: RankPlan
+    batches: Transforming
 
 
 class BatchIterator:
@@ -48,7 +51,7 @@ class BatchIterator:
 
     def __init__(self, begin: "Callable[[BatchIterator], ActivePass | None]", counters: Counters) -> None:
         self._begin_pass, self._counters = begin, counters
-        self._active: ActivePass | None = None
+        self._active: _Delivery | None = None
         # Both are last batch first. Ready ones need only be counted; held ones need a transform, or end the pass.
         self._ready: list[Any] = []
         self._held: list[Any] = []
@@ -82,14 +85,15 @@ class BatchIterator:
 
     def _next_held(self) -> Any:
         began = time.perf_counter()
-        rank_plan, _, transform = active = self._active or self._begin(began)
+        rank_plan, (_, finish, _) = active = self._active or self._begin(began)
         if not self._held:
             self._fetch(active, began)
         held, last_fetch = self._held, self._fetched == rank_plan.steps
         batch = held.pop()
-        if transform is not None:
+        if finish is not None:
+            began = time.perf_counter()
             try:
-                batch = transform(batch, self._fetched - len(held) - 1)
+                batch = finish(batch, self._fetched - len(held) - 1)
             except BaseException as error:
                 self.end("its transform failed")
                 if isinstance(error, StopIteration):
@@ -97,6 +101,7 @@ class BatchIterator:
                         "The transform raised StopIteration, which would cut the epoch short."
                     ) from error
                 raise
+            self._counters.transform_seconds += time.perf_counter() - began
         elif held:
             self._ready, self._held = held[last_fetch:], held[:last_fetch]
         if last_fetch and not held:
@@ -106,7 +111,7 @@ class BatchIterator:
         self._counters.batches += 1
         return batch
 
-    def _begin(self, now: float) -> ActivePass:
+    def _begin(self, now: float) -> _Delivery:
         if self._failure is not None:
             raise RuntimeError(f"This pass cannot go on, because {self._failure}. Iterate over the loader again.")
         active, self._clock = None if self._finished else self._begin_pass(self), now
@@ -114,16 +119,17 @@ class BatchIterator:
             self._finished = self.exhausted = True
             raise StopIteration
         _begun.add(self)
-        self._finalizer = weakref.finalize(self, run_finalizer, partial(_close, active.chunks))
-        self._active = active
-        return active
+        batches = transforming(active.chunks, active.transform)
+        self._finalizer = weakref.finalize(self, run_finalizer, batches.close)
+        self._active = _Delivery(active.rank_plan, batches)
+        return self._active
 
-    def _fetch(self, active: ActivePass, began: float) -> None:
+    def _fetch(self, active: _Delivery, began: float) -> None:
         rank_plan, counters, first = active.rank_plan, self._counters, self._fetched
         try:
-            self._held = next(active.chunks)[::-1]
+            self._held = next(active.batches.lists)[::-1]
             if self._failure is not None:  # Another thread ended the pass while this one waited.
-                active.chunks.close()
+                active.batches.close()
                 raise RuntimeError(f"This pass cannot go on, because {self._failure}.")
             self._fetched += len(self._held)
             counters.expect(rank_plan.sizes(range(first, self._fetched)))
@@ -146,7 +152,7 @@ class BatchIterator:
         if active is not None:
             self._counters.pass_seconds += time.perf_counter() - self._clock
             self._finalizer.detach()
-            _close(active.chunks)
+            active.batches.close()
 
     def _disown(self) -> None:
         if self.delivering:
@@ -155,11 +161,6 @@ class BatchIterator:
             _inherited.append((self._active, self._ready, self._held))
             self._active, self._ready, self._held = None, [], []
             self._failure = "it began in another process, and its threads did not survive the fork"
-
-
-def _close(chunks: Generator[Any, None, None]) -> None:
-    with contextlib.suppress(ValueError):  # Another thread is inside it, and will close it.
-        chunks.close()
 
 
 def _disown_all() -> None:

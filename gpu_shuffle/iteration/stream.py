@@ -18,6 +18,7 @@ from gpu_shuffle.iteration.iterator import ActivePass, BatchIterator, Counters
 from gpu_shuffle.iteration.planner import Planner, Sampling
 from gpu_shuffle.iteration.prefetch import Assembler, chunks_of_batches
 from gpu_shuffle.iteration.runtime import Runtime
+from gpu_shuffle.iteration.transforms import Transform
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.orders.schedule import NoScheduleError
 from gpu_shuffle.rows import DeferredWarning
@@ -120,7 +121,7 @@ class BatchStream:
         self._finalizer.detach()
 
     def stats(self) -> dict[str, float]:
-        """Counters since the loader was made. A `wait_fraction` near 0 means that data is not the limit."""
+        """Counters since the loader was made. Data is not the limit while the waits and transforms take little."""
         counters, usage = self._counters, self._runtime.usage()
         return {
             "rows": counters.rows,
@@ -128,6 +129,7 @@ class BatchStream:
             "first_batch_seconds": counters.first_wait_seconds,
             "wait_seconds": counters.wait_seconds,
             "wait_fraction": counters.wait_seconds / (counters.pass_seconds or 1.0),
+            "transform_seconds": counters.transform_seconds,
             "bytes_held": usage.held,
             "bytes_spilled": usage.spilled,
         }
@@ -145,8 +147,8 @@ class BatchStream:
             which = "not known until the process group is up"
         return "\n".join([*self._runtime.explain(), order, f"Ranks: {which}; batches of {sampling.batch_size:,}."])
 
-    def _transform(self, rank_plan: RankPlan, first_step: int) -> Callable[[Any, int], Any] | None:
-        """What to apply to each batch, given its step in a rank plan that starts at the epoch's `first_step`."""
+    def _transform(self, rank_plan: RankPlan, first_step: int) -> Transform | None:
+        """What to apply to the batches of a rank plan that starts at the epoch's `first_step`."""
         return None
 
     def _reset_process_state(self) -> None:

@@ -21,9 +21,9 @@ from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.rows import Block, DeferredWarning, Layout, offsets_of
 from gpu_shuffle.rows.layout import common_layout, layout_from_json
+from gpu_shuffle.sharing.raw_files import PAGE, Extent, RawFile, round_up
+from gpu_shuffle.sharing.workspace import Address, Terms, Workspace
 from gpu_shuffle.storage.loading import Limit, Load
-from gpu_shuffle.storage.raw_files import PAGE, Extent, RawFile, round_up
-from gpu_shuffle.storage.sharing.workspace import Address, Terms, Workspace
 from gpu_shuffle.storage.tables import ListExtents, StoredTable, item_bytes, read_array
 
 SPARE_TASK = 0

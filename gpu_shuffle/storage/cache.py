@@ -15,13 +15,13 @@ from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import DeferredWarning
 from gpu_shuffle.rows.layout import layout_from_json
+from gpu_shuffle.sharing.board import Board
+from gpu_shuffle.sharing.raw_files import Extent, Folder, RawFile
+from gpu_shuffle.sharing.workspace import Room, Workspace
 from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage import building
 from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load, rows_key
 from gpu_shuffle.storage.page_sums import DamagedError, PageSums
-from gpu_shuffle.storage.raw_files import Extent, Folder, RawFile
-from gpu_shuffle.storage.sharing.board import Board
-from gpu_shuffle.storage.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.stores import Store, T
 from gpu_shuffle.storage.tables import ListExtents, StoredTable
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_shuffle.backends.cpu.memory import allocate
 from gpu_shuffle.backends.cpu.spans import Indices
-from gpu_shuffle.storage.raw_files import PAGE, Bytes, RawFile, round_up
+from gpu_shuffle.sharing.raw_files import PAGE, Bytes, RawFile, round_up
 
 _LONG_BYTES = 64 << 10  # Shorter spans go through the cache, where the disk can start on many at once.
 _BUFFER_BYTES = 4 << 20

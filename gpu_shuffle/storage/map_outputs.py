@@ -17,8 +17,8 @@ from gpu_shuffle.backends.cpu.jit import address
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.rows import Block, offsets_of
-from gpu_shuffle.storage.raw_files import PAGE, Bytes, RawFile, as_bytes, round_up
-from gpu_shuffle.storage.sharing.workspace import Address, Workspace
+from gpu_shuffle.sharing.raw_files import PAGE, Bytes, RawFile, as_bytes, round_up
+from gpu_shuffle.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.tables import StoredTable, as_items
 
 _PLACES = 1

@@ -23,7 +23,7 @@ from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.rows import Vector, offsets_of
-from gpu_shuffle.storage.raw_files import Bytes, Extent, Folder, RawFile, as_bytes
+from gpu_shuffle.sharing.raw_files import Bytes, Extent, Folder, RawFile, as_bytes
 
 PAGE = 4096  # Part of the format, whatever the machine's own.
 _STAMP_BYTES = 32

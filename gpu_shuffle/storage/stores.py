@@ -8,9 +8,9 @@ from functools import partial
 from typing import TypeVar
 
 from gpu_shuffle.common.threads import CLOSED, Stop
+from gpu_shuffle.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.building import TableBuilder, key_of, terms_of
 from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
-from gpu_shuffle.storage.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.tables import StoredTable
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from gpu_shuffle.columns.base import ListKind
 from gpu_shuffle.common import dtypes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.rows import Array, Block, DeferredWarning, Layout, offsets_of
-from gpu_shuffle.storage.raw_files import Bytes, Extent, as_bytes
+from gpu_shuffle.sharing.raw_files import Bytes, Extent, as_bytes
 
 _UPLOAD_BYTES = 64 << 20
 _VERIFIED_BYTES = 4 << 20

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pytest
 
 import gpu_shuffle as gs
+from gpu_shuffle.sharing import rendezvous
 from gpu_shuffle.sources.parquet.row_groups import RowGroup
 from gpu_shuffle.sources.statistics import Statistics
 from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.sharing import rendezvous
 from tests.support import data, processes
 from tests.support.watching import memory_files
 

@@ -5,9 +5,9 @@ import pytest
 
 from gpu_shuffle.backends.cpu.memory import allocate
 from gpu_shuffle.rows import offsets_of
+from gpu_shuffle.sharing.raw_files import Folder, RawFile
 from gpu_shuffle.storage import direct_files
 from gpu_shuffle.storage.direct_files import DirectFile
-from gpu_shuffle.storage.raw_files import Folder, RawFile
 
 SIZE = 5_000_123
 

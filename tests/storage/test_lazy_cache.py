@@ -12,10 +12,10 @@ import pytest
 import gpu_shuffle as gs
 from gpu_shuffle.common import caching
 from gpu_shuffle.common.threads import NEVER
+from gpu_shuffle.sharing.raw_files import Extent, RawFile
 from gpu_shuffle.sources.derived import splits
 from gpu_shuffle.sources.scan import Scan
 from gpu_shuffle.storage import page_sums
-from gpu_shuffle.storage.raw_files import Extent, RawFile
 from gpu_shuffle.storage.stores import Store
 from tests.support import data
 

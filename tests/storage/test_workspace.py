@@ -11,9 +11,9 @@ import pytest
 
 from gpu_shuffle.common.threads import NEVER
 from gpu_shuffle.rows import offsets_of
-from gpu_shuffle.storage.raw_files import PAGE, Folder, RawFile
-from gpu_shuffle.storage.sharing import rendezvous, workspace
-from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
+from gpu_shuffle.sharing import rendezvous, workspace
+from gpu_shuffle.sharing.raw_files import PAGE, Folder, RawFile
+from gpu_shuffle.sharing.workspace import Room, Terms, Workspace
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_turn_that_is_never_given_up_only_delays(join, key, room, monkeypatch)
 def test_a_forked_worker_keeps_none_of_its_dead_parents_claims(join, key, tmp_path):
     script = (
         "import os, pathlib, sys\n"
-        "from gpu_shuffle.storage.sharing.workspace import *\n"
+        "from gpu_shuffle.sharing.workspace import *\n"
         "space = Workspace.find(sys.argv[1], Room(0, Folder(pathlib.Path(sys.argv[2]), '')))\n"
         "assert space.board.claim(0)\n"
         "if not os.fork(): print('forked', flush=True)\n"

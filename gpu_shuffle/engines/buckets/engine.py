@@ -22,11 +22,11 @@ from gpu_shuffle.engines.in_place import DiskReader, is_wide
 from gpu_shuffle.engines.reducers import bucket_steps
 from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.sharing.raw_files import Folder
+from gpu_shuffle.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Limit, Load
 from gpu_shuffle.storage.map_outputs import MapOutputs
-from gpu_shuffle.storage.raw_files import Folder
-from gpu_shuffle.storage.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.stores import Store, UnnamedStore
 from gpu_shuffle.storage.tables import StoredTable
 

@@ -15,8 +15,8 @@ from gpu_shuffle.engines.buckets.keys import Keys
 from gpu_shuffle.engines.reducers import bucket_count, even_cuts
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Block
+from gpu_shuffle.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.map_outputs import KeyedBlock, write_output
-from gpu_shuffle.storage.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.tables import StoredTable
 
 PositionsOf: TypeAlias = Callable[[Backend, int, int], tuple[Indices, Indices]]

@@ -14,9 +14,9 @@ from gpu_shuffle.engines.buckets.budget import BUCKET_INDEX_BYTES, Budget
 from gpu_shuffle.engines.buckets.mapper import Deal
 from gpu_shuffle.engines.reducers import bucket_bounds, even_cuts, reduce_bucket
 from gpu_shuffle.orders.rank_plan import RankPlan
+from gpu_shuffle.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.loading import Load
 from gpu_shuffle.storage.map_outputs import KeyedBlock, MapOutputs, Segments, write_output
-from gpu_shuffle.storage.sharing.workspace import Address, Workspace
 
 _GROUPS_AHEAD = 2  # That the disk has been asked for.
 

@@ -11,8 +11,8 @@ from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.engines.buckets.mapper import Deal
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.storage.sharing import rendezvous
-from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
+from gpu_shuffle.sharing import rendezvous
+from gpu_shuffle.sharing.workspace import Room, Terms, Workspace
 from gpu_shuffle.storage.tables import StoredTable
 
 _SPLIT_SHARE = 16

@@ -9,9 +9,9 @@ import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.engines.buckets import mapper, reader
+from gpu_shuffle.sharing.raw_files import PAGE, RawFile
 from gpu_shuffle.sources.parquet import column_sets
 from gpu_shuffle.storage import loading
-from gpu_shuffle.storage.raw_files import PAGE, RawFile
 from gpu_shuffle.storage.tables import StoredTable
 from tests.engines.buckets.test_batches import ORDERS
 from tests.support import data

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import gpu_shuffle as gs
 from gpu_shuffle.engines.buckets.budget import Budget
-from gpu_shuffle.storage.raw_files import Extent, RawFile
-from gpu_shuffle.storage.sharing.board import Board
+from gpu_shuffle.sharing.board import Board
+from gpu_shuffle.sharing.raw_files import Extent, RawFile
 from tests.support import data
 
 COLUMNS = {"key": "key", "small": "small", "word": "word", "tokens": gs.Ragged("tokens")}

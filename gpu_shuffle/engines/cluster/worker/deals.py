@@ -33,10 +33,10 @@ from gpu_shuffle.engines.reducers import even_cuts
 from gpu_shuffle.orders.plan import SequentialPlan
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Array, Block, offsets_of
+from gpu_shuffle.sharing.raw_files import Folder
+from gpu_shuffle.sharing.workspace import Room, Terms, Workspace
 from gpu_shuffle.storage.direct_files import DirectFile
 from gpu_shuffle.storage.map_outputs import MapOutputs
-from gpu_shuffle.storage.raw_files import Folder
-from gpu_shuffle.storage.sharing.workspace import Room, Terms, Workspace
 from gpu_shuffle.storage.stores import Store
 from gpu_shuffle.storage.tables import StoredTable
 

@@ -17,11 +17,11 @@ from gpu_shuffle.engines.cluster.worker.deals import INDEX_BYTES, RowsInMemory, 
 from gpu_shuffle.engines.cluster.worker.plugin import ShardPlugin
 from gpu_shuffle.engines.cluster.worker.shard import Shard
 from gpu_shuffle.engines.cluster.worker.tasks import PartTask
+from gpu_shuffle.sharing.raw_files import Folder
+from gpu_shuffle.sharing.workspace import Room
 from gpu_shuffle.sources.frames.partitions import PartitionRows
 from gpu_shuffle.storage.cache import Cache
 from gpu_shuffle.storage.loading import Limit, Load
-from gpu_shuffle.storage.raw_files import Folder
-from gpu_shuffle.storage.sharing.workspace import Room
 from gpu_shuffle.storage.stores import UnnamedStore
 
 log = logging.getLogger(__name__)

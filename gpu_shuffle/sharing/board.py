@@ -16,8 +16,8 @@ from itertools import chain
 from typing import Any
 
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.storage.raw_files import RawFile
-from gpu_shuffle.storage.sharing import rendezvous
+from gpu_shuffle.sharing import rendezvous
+from gpu_shuffle.sharing.raw_files import RawFile
 
 # Locks of an open file, not of a process, so that two loaders in one process exclude each other too.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37

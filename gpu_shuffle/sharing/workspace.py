@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import Stop
-from gpu_shuffle.storage.raw_files import HUGE_PAGE, OUT_OF_MEMORY, PAGE, Extent, Folder, RawFile, round_up
-from gpu_shuffle.storage.sharing import rendezvous
-from gpu_shuffle.storage.sharing.board import COUNTERS, Board
+from gpu_shuffle.sharing import rendezvous
+from gpu_shuffle.sharing.board import COUNTERS, Board
+from gpu_shuffle.sharing.raw_files import HUGE_PAGE, OUT_OF_MEMORY, PAGE, Extent, Folder, RawFile, round_up
 
 Address: TypeAlias = Sequence[int]
 """An extent as JSON values, which mean the same in every process: its file's number, its start and its size."""

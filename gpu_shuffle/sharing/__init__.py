@@ -1,0 +1,1 @@
+"""Files that have no name, which the ranks of a machine fill together with no collective and no coordinator."""
