@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     from gpu_shuffle.orders.by_length import ByLength as ByLength
     from gpu_shuffle.orders.custom import Custom as Custom
     from gpu_shuffle.orders.lanes import Lanes as Lanes
+    from gpu_shuffle.orders.mix import Mix as Mix
     from gpu_shuffle.orders.stratified import Stratified as Stratified
     from gpu_shuffle.orders.weighted import Weighted as Weighted
     from gpu_shuffle.serving.encoder import Encoder as Encoder
+    from gpu_shuffle.sources.derived.concats import concat as concat
     from gpu_shuffle.sources.derived.groups import group as group
     from gpu_shuffle.sources.derived.joins import join as join
+    from gpu_shuffle.sources.derived.packs import Packs as Packs
     from gpu_shuffle.sources.derived.splits import split as split
     from gpu_shuffle.sources.derived.windows import Windows as Windows
     from gpu_shuffle.sources.parquet.source import Parquet as Parquet
@@ -71,11 +74,14 @@ _MODULES = {
     "orders.by_length": ("ByLength",),
     "orders.custom": ("Custom",),
     "orders.lanes": ("Lanes",),
+    "orders.mix": ("Mix",),
     "orders.stratified": ("Stratified",),
     "orders.weighted": ("Weighted",),
     "serving.encoder": ("Encoder",),
+    "sources.derived.concats": ("concat",),
     "sources.derived.groups": ("group",),
     "sources.derived.joins": ("join",),
+    "sources.derived.packs": ("Packs",),
     "sources.derived.splits": ("split",),
     "sources.derived.windows": ("Windows",),
     "sources.parquet.source": ("Parquet",),

@@ -124,7 +124,7 @@ class Loader(TorchStream):
         self._user_transform = transform
         self._transform_threads = checks.integer("transform_threads", transform_threads, 0, _MAX_TRANSFORM_THREADS)
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
-        scan = open_source(source, cache, chosen.open_if_settled)
+        scan = sampling.order.scan(source, partial(open_source, cache_dir=cache, gpu=chosen.open_if_settled))
         specs = specs_of(scan.names if columns is None else columns)
         bound = BatchColumns(specs, scan, partial(cached_ranges, cache, scan) if cache else None)
         super().__init__(Runtime(scan, bound, chosen, engine, sampling, cache), sampling, TensorAssembler(bound))

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import gpu_shuffle as gs
 from tests.sources.parquet.files import put
+from tests.sources.text.reading import word_tokenizer
 
 VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
@@ -111,13 +112,13 @@ COLUMNS = [
          lambda: column(WORDS, gs.Category("x", buckets=3))),
     case("Encode it with Category", lambda: column([WORDS], gs.Ragged("x")),
          lambda: column([WORDS], gs.Category("x", buckets=3))),
-    case("Encode it with Category", lambda: column([WORDS], gs.Padded("x", tokenizer=ids)),
+    case("Encode it with Category", lambda: column([WORDS], gs.Padded("x", tokenizer=word_tokenizer())),
          lambda: column([WORDS], gs.Category("x", buckets=3))),
     case("Pass tokenizer=", lambda: column(WORDS, gs.Ragged("x")), lambda: tokenized(ids)),
     case("Load it with Column", lambda: column([b"png"], gs.Ragged("x")), lambda: column([b"png"], gs.Column("x"))),
-    case("Load it with Column", lambda: column([b"png"], gs.Ragged("x", tokenizer=list)),
+    case("Load it with Column", lambda: column([b"png"], gs.Ragged("x", tokenizer=word_tokenizer())),
          lambda: column([b"png"], gs.Column("x"))),
-    case("Leave the tokenizer out", lambda: column(LISTS, gs.Padded("x", tokenizer=ids)),
+    case("Leave the tokenizer out", lambda: column(LISTS, gs.Padded("x", tokenizer=word_tokenizer())),
          lambda: column(LISTS, gs.Padded("x"))),
     case("Load it with Ragged('x') or Padded('x')", lambda: load(LISTS),
          lambda: column(LISTS, gs.Ragged("x")), lambda: column(LISTS, gs.Padded("x"))),
@@ -198,7 +199,7 @@ SOURCES = [
     case("Use a larger one", lambda: gs.split(pa.table({"x": NUMBERS}), [0.9, 0.1]),
          lambda: load(gs.split(pa.table({"x": NUMBERS}), [0.5, 0.5])[1])),
     case("Pass tokenizer=", lambda: windows(WORDS), lambda: windows(WORDS, tokenizer=ids)),
-    case("Leave tokenizer= out", lambda: windows(LISTS, tokenizer=ids), lambda: windows(LISTS)),
+    case("Leave tokenizer= out", lambda: windows(LISTS, tokenizer=word_tokenizer()), lambda: windows(LISTS)),
     case("Name another column", lambda: windows([0.5]), lambda: windows(NUMBERS)),
     case("Look the id up", lambda: windows(LISTS, separator="</s>"), lambda: windows(LISTS, separator=2)),
     case("Use a shorter length, or more text", lambda: windows(LISTS, 4), lambda: windows(LISTS, 3),

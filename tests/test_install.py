@@ -16,9 +16,9 @@ import gpu_shuffle as gs
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = (
-    "BatchInfo Buckets ByLength Category Cluster Column Csv Custom Encoder Engine Jagged Lanes Loader Order Padded "
-    "PaddedBatch Parquet Ragged RaggedBatch Resident Sequential Shared Shuffle ShufflingDataset Source Spec Stack "
-    "Stratified Text TorchShufflingDataset Weighted Windows group join launch split statistics vocabulary"
+    "BatchInfo Buckets ByLength Category Cluster Column Csv Custom Encoder Engine Jagged Lanes Loader Mix Order Packs "
+    "Padded PaddedBatch Parquet Ragged RaggedBatch Resident Sequential Shared Shuffle ShufflingDataset Source Spec "
+    "Stack Stratified Text TorchShufflingDataset Weighted Windows concat group join launch split statistics vocabulary"
 )
 NEED_NEWER_VERSIONS = [
     "tests/test_docs.py::test_examples_run[distributed.md]",  # Its transformers needs a newer tokenizers.

@@ -104,14 +104,21 @@ def write_words(backend: Backend, block: Block, layout: Layout, words: Array) ->
         backend.pack(layout, inputs, words[first : first + rows])
 
 
-def concatenate(backend: Backend, blocks: list[Block], words: Array | None = None, *, briefly: bool = False) -> Block:
-    """Join `blocks` in their common layout, emptying the list so that each is freed once copied.
+def concatenate(
+    backend: Backend,
+    blocks: list[Block],
+    words: Array | None = None,
+    *,
+    layout: Layout | None = None,
+    briefly: bool = False,
+) -> Block:
+    """Join `blocks` in `layout` or else their common one, emptying the list so that each is freed once copied.
 
     `words` is for blocks whose own words already lie in it, end to end. A block that is needed only `briefly` lies in
     slabs, and no memory is given back for it, which on a GPU would wait for training.
     """
     empty = partial(slab_array, backend) if briefly else backend.empty
-    layout = common_layout(block.layout for block in blocks)
+    layout = layout or common_layout(block.layout for block in blocks)
     warnings = frozenset().union(*(block.warnings for block in blocks))
     rows, in_place = sum(map(len, blocks)), words is not None
     joined = empty((rows, layout.words), np.uint64) if words is None else words

@@ -1,6 +1,6 @@
 """Gathering the rows of many batches at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -50,6 +50,8 @@ class Chunk:
     """The rows of consecutive batches, unpacked."""
 
     slots: list[Array]
+    source_rows: Callable[[], Array]
+    """Their numbers among the rows that the engine holds. Only a loader's chunks have it."""
 
     def __init__(self, backend: Backend, sizes: list[int], lists: list[ChunkLists]) -> None:
         self.backend, self.sizes, self.lists = backend, sizes, lists

@@ -12,6 +12,7 @@ from gpu_shuffle.backends.permutation import Permutation, RowNumbers
 from gpu_shuffle.common.host import Memory
 from gpu_shuffle.rows import Array, Block, Layout, Vector
 from gpu_shuffle.rows.jagged import KeyedRows, KeyMajor
+from gpu_shuffle.rows.tokens import Part
 from gpu_shuffle.rows.vectors import Lookup
 
 
@@ -132,6 +133,9 @@ class Backend(Protocol):
 
     # Orders
 
+    def mix(self, mixture: Array, positions: Array) -> None:
+        """Replace each position by its row, by a table that backends/mixtures.py describes."""
+
     def sort_runs(self, index: Array, bounds: Array, keys: Array) -> None:
         """Sort each run of `index`, from one of `bounds` to the next, in place and stably by its rows' uint32 keys."""
 
@@ -195,6 +199,9 @@ class Backend(Protocol):
 
     def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
         """The same rows' keys, from one table or several, for batches whose `bounds` are on the host."""
+
+    def token_matrix(self, words: Array, starts: Array, part: Part, matrix: Array) -> None:
+        """Fill each row of an int64 matrix from the token row at its start in the int32 `words`."""
 
     # Values
 

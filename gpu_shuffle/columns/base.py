@@ -96,6 +96,8 @@ class Feature(ABC):
     """The Python objects that it adds to a batch."""
     added_row_bytes = 0
     """What assembling makes of one row, beside its slots and lists."""
+    computed_row_bytes = 0
+    """What the gather computes from one row of it, in its stead."""
     length_multiple: int | None = None
     """If its first list has each row's length, what a batch rounds those up to."""
     pads = False

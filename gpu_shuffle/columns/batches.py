@@ -4,12 +4,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from gpu_shuffle.columns.base import Feature, Member, Spec
-from gpu_shuffle.columns.encoder import RowEncoder, bind
+from gpu_shuffle.columns.computed import Computed, source_numbers, token_matrices
+from gpu_shuffle.columns.encoder import RowEncoder, bind, fingerprint_of
 from gpu_shuffle.columns.side_tables import SideTable
 from gpu_shuffle.sources.scan import Scan
 
 SOURCE = 0
 """The number of the source's own rows. Side tables count from 1."""
+_TOKEN_ROWS = "token rows"
 
 
 class BatchColumn(NamedTuple):
@@ -24,6 +26,10 @@ class BatchColumns:
     ) -> None:
         """`known_ranges` is for the source's `RowEncoder`."""
         scan, features = bind(specs, scan)
+        # The first release cached both matrices of a window.
+        if not (scan.token_columns and known_ranges and known_ranges(fingerprint_of(features.values()))):
+            features |= token_matrices(features, scan)
+        features |= source_numbers(features, scan)
         read = {column for feature in features.values() for column, _ in feature.projections}
         joins = [table for table in scan.joins if any(map(table.has, read))]
         scan = scan.as_whole(scan.whole | {table.on for table in joins} - read) if joins else scan
@@ -34,6 +40,9 @@ class BatchColumns:
         packed: list[dict[Hashable, Feature]] = [{} for _ in range(1 + len(joins))]
         places: dict[Hashable, list[int]] = {key: [] for key in features}
         for key, feature in features.items():
+            if isinstance(feature, Computed):
+                packed[SOURCE] |= {_TOKEN_ROWS: feature.stored} if feature.stored else {}
+                continue
             for index, own in enumerate(feature.by_table(table_of) if joins else [feature]):
                 places[key].append(table_of(own.projections[0].column) if joins else SOURCE)
                 packed[places[key][-1]][key, index] = own
@@ -49,7 +58,10 @@ class BatchColumns:
         ]
         """For each side table, the slot of those rows that leads to its row."""
         encoders = [self.rows, *(table.encoder for table in self.tables)]
-        self.by_key = {
-            key: BatchColumn(feature, [(table, encoders[table].members[key, i]) for i, table in enumerate(places[key])])
-            for key, feature in features.items()
-        }
+
+        def members(key: Hashable, feature: Feature) -> list[tuple[int, Member]]:
+            if isinstance(feature, Computed):
+                return [(SOURCE, self.rows.members.get(_TOKEN_ROWS, Member(feature, slice(0, 0), slice(0, 0))))]
+            return [(table, encoders[table].members[key, index]) for index, table in enumerate(places[key])]
+
+        self.by_key = {key: BatchColumn(feature, members(key, feature)) for key, feature in features.items()}

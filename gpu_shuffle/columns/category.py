@@ -26,7 +26,7 @@ class Category(Spec):  # noqa: PLW1641 - The dataclass adds the hash.
     """int64 codes for strings or sparse ids; for lists of them, `values` and `offsets`.
 
     Give `vocabulary` or `buckets`. Code 0 is null or unseen; item i, or hash bucket i, is i + 1.
-    `tokenizer` is a function from a string to its words, each of which gets a code.
+    `tokenizer` is a function from a row's value to its words, each of which gets a code.
     """
 
     name: str

@@ -1,6 +1,6 @@
 """The features of one table together: what to read, and how it becomes a block."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -64,6 +64,11 @@ def encode_all(
     return inputs, lists
 
 
+def fingerprint_of(features: Collection[Feature]) -> str | None:
+    known = all(step.key() for feature in features for _, step in feature.projections if step)
+    return digest([feature.key() for feature in features]) if known else None
+
+
 class RowEncoder:
     """It holds no rows and is picklable."""
 
@@ -74,7 +79,6 @@ class RowEncoder:
         self._features = features = list(by_key.values())
         self.members = members_of(by_key)
         self.projections = list(dict.fromkeys(one for feature in features for one in feature.projections))
-        self._steps = [step for _, step in self.projections if step]
         self.types = {column: scan.type_of(column) for column, _ in self.projections}
         self.list_kinds = [kind for feature in features for kind in feature.list_kinds]
         stored_bytes = sum(map(scan.row_bytes, self.types))
@@ -84,8 +88,9 @@ class RowEncoder:
         ranges = known or [span for feature in features for span in feature.ranges(scan)]
         self.guess = layout_from_json(tuple(slot for feature in features for slot in feature.slots), ranges)
         """The layout that the source's statistics suggest."""
-        self.unpacked_row_bytes = self.guess.unpacked_row_bytes + self.list_row_bytes
-        copies = 2 if any(step.grows for step in self._steps) else 1
+        self.computed_row_bytes = sum(feature.computed_row_bytes for feature in features)
+        self.unpacked_row_bytes = self.guess.unpacked_row_bytes + self.list_row_bytes + self.computed_row_bytes
+        copies = 2 if any(step and step.grows for _, step in self.projections) else 1
         self.expansion = max(1.0, self.unpacked_row_bytes * copies / stored_bytes)
         """How much larger a piece gets between decoding and packing."""
 
@@ -101,8 +106,7 @@ class RowEncoder:
 
     def fingerprint(self) -> str | None:
         """What identifies the blocks that it makes of given rows, or None if nothing does."""
-        known = all(step.key() for step in self._steps)
-        return digest([feature.key() for feature in self._features]) if known else None
+        return fingerprint_of(self._features)
 
     def pack(self, context: Context, piece: Piece, room: Array | None = None) -> Block:
         """The block's words go to `room`, if that is given and the guess holds them."""

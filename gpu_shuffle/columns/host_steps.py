@@ -36,8 +36,6 @@ def as_categories(name: str, type: pa.DataType, tokenizer: Any) -> Projection:
     """With the step, if any, after which a column holds the values that get codes, or lists of them."""
     if tokenizer is None:
         return Projection(name) if arrow_types.is_spark_vector(type) else as_numbers(name, type, "int64")
-    if not pa.types.is_large_string(type):
-        raise ValueError(f"A tokenizer takes strings, but column {name!r} holds {type}. Leave the tokenizer out.")
     return Projection(name, SplitWords(WordTokenizer(tokenizer)))
 
 

@@ -50,7 +50,7 @@ class Ragged(Spec):
     """A list column as a named tuple of flat `values` and B + 1 int64 `offsets` from 0.
 
     A null list is an empty row, and lists of equal-length lists give `values` of shape (items, k). With
-    `tokenizer`, a string column becomes lists of ids.
+    `tokenizer`, a column becomes lists of ids.
     """
 
     name: str
@@ -77,10 +77,13 @@ class Ragged(Spec):
         name, stored = self.name, scan.type_of(self.name)
         if self.tokenizer is None:
             projection = as_numbers(name, stored, self.dtype)
-        elif pa.types.is_large_string(stored):
-            projection = Projection(name, Tokenize(Tokenizer(self.tokenizer)))
+        elif (tokenizer := Tokenizer(self.tokenizer)).takes(stored):
+            projection = Projection(name, Tokenize(tokenizer))
         else:
-            raise ValueError(f"{kind}({name!r}) has a tokenizer, but the column holds {stored}. {_remedy(stored)}.")
+            raise ValueError(
+                f"{kind}({name!r}) has a Hugging Face tokenizer, which takes strings, but the column holds {stored}. "
+                f"{_remedy(stored)}, or pass as tokenizer= a function from such a value to ids."
+            )
         if not arrow_types.is_list(listed := projection.result_type(stored)):
             raise ValueError(f"{kind} takes a column of lists, but {name!r} holds {stored}. {_remedy(stored)}.")
         leaf = arrow_types.innermost(listed)
@@ -119,8 +122,9 @@ class RaggedFeature(Feature):
 
     def list_bytes(self, scan: Scan) -> float:
         column = self.item.projection.column
-        leaf = next(arrow_types.leaves(scan.type_of(column)))
-        stored_item = 4 if arrow_types.is_text(leaf) or leaf.bit_width <= 32 else 8  # A token is about 4 bytes.
+        leaves = arrow_types.leaves(scan.type_of(column))
+        is_wide = all(arrow_types.is_number(leaf) and leaf.bit_width > 32 for leaf in leaves)
+        stored_item = 8 if is_wide else 4  # A token is about 4 bytes.
         items = min(scan.row_bytes(column) / stored_item, (self.max_length or math.inf) * math.prod(self.item.lengths))
         return 8 + items * dtypes.carrier(self.item.dtype).itemsize
 

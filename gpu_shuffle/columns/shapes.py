@@ -26,6 +26,8 @@ def list_lengths(projection: Projection, type: pa.DataType, scan: Scan, *, ragge
     if not arrow_types.is_list(level):
         return tuple(lengths)
     name, stored, scan = projection.column, scan.type_of(projection.column), scan.storing(projection.column)
+    if scan.members and not ragged:
+        _check_members(scan, name)
     if not arrow_types.is_list(type.value_type) and (length := _from_remote_footers(projection, scan)):
         return (length,)
     for fragment in scan.fragments:
@@ -63,6 +65,13 @@ def list_items(context: Context, lists: Vector, length: int, column: str, *, nes
     spread = take_vector(context.backend, items, xp.minimum(places, items.size - 1))
     valid = valid if spread.valid is None else valid & spread.valid
     return Vector(spread.size, valid, spread.values, spread.offsets, spread.children)
+
+
+def _check_members(scan: Scan, name: str) -> None:
+    sizes = {type.list_size: where for where, type in scan.stored_types(name) if pa.types.is_fixed_size_list(type)}
+    if len(sizes) > 1:
+        one, other, *_ = sizes
+        raise _unequal_lists(name, f"{sizes[one]} and {sizes[other]}", (one, other), nested=False)
 
 
 def _from_remote_footers(projection: Projection, scan: Scan) -> int | None:

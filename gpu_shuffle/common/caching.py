@@ -55,26 +55,29 @@ def keep(
 
 
 def keep_json(
-    entry: Path, make: Callable[[], Any], verify: Callable[[Any], None] = lambda _: None, stop: Stop = NEVER
+    entry: Path, make: Callable[[], Any], verify: Callable[[Any], object] = lambda _: None, stop: Stop = NEVER
 ) -> Any:
     """`keep` for JSON values. `verify` checks any other files that they describe."""
 
     def read() -> Any:
-        stored = json.loads(entry.read_bytes())
-        expect("its version and checksum", [stored["version"], stored["check"]], [VERSION, check(stored["found"])])
-        verify(stored["found"])
-        return stored["found"]
+        verify(found := read_json(entry))
+        return found
 
     def write(draft: Path) -> Any:
         found = make()
         with writing_to(entry.parent, "cache_dir"):
-            draft.write_text(json.dumps({"version": VERSION, "check": check(found), "found": found}))
+            draft.write_text(json.dumps({"version": VERSION, "check": digest(entry.name, found), "found": found}))
         return found
 
-    def check(found: Any) -> str:
-        return digest(entry.name, found)
-
     return keep(entry, read, write, stop)
+
+
+def read_json(entry: Path) -> Any:
+    """What `keep_json` kept. It raises one of `DAMAGE` if that is missing or torn."""
+    stored = json.loads(entry.read_bytes())
+    found = stored["found"]
+    expect("its version and checksum", [stored["version"], stored["check"]], [VERSION, digest(entry.name, found)])
+    return found
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import importlib
 import reprlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -14,15 +14,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.digests import digest
 
 _BATCH_BYTES = 128 << 10  # While it works, a Hugging Face tokenizer holds some 50 times its input.
 _ROW_BYTES = 32  # What even an empty text costs, in the same measure.
+_STAND_IN = 2**32 - 1  # An id that stands for a text.
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
 
 
 class Tokenizer:
-    """Turns a column of strings into lists of int64 ids. It is picklable, and threads may share it.
+    """Turns a column into lists of int64 ids. It is picklable, and threads may share it.
 
     With `whole`, a truncation that is set on a Hugging Face tokenizer is ignored, as padding always is.
     """
@@ -44,7 +46,7 @@ class Tokenizer:
             else:
                 remedy = " Pass its encode method." if hasattr(tokenizer, "encode") else ""
             raise TypeError(
-                "tokenizer must be a Hugging Face tokenizer or a function from a string to ids, got "
+                "tokenizer must be a Hugging Face tokenizer or a function from a row's value to ids, got "
                 f"{reprlib.repr(tokenizer)}.{remedy}"
             )
         self.pad_id: int | None = self._encoder.pad_id
@@ -54,6 +56,17 @@ class Tokenizer:
     def fingerprint(self) -> str | None:
         """What identifies the ids that it gives, or None if nothing does and they must not be cached."""
         return self._encoder.fingerprint
+
+    def takes(self, type: pa.DataType) -> bool:
+        return isinstance(self._encoder, _Function) or bool(pa.types.is_large_string(type))
+
+    def encode_joined(self, columns: Sequence[pa.Array]) -> list[pa.Array]:
+        """`encode` for the parts of one text, around the whole of which any special tokens go once."""
+        before, after = self._encoder.special_tokens() if len(columns) > 1 else (0, 0)
+        if not before + after:
+            return list(map(self.encode, columns))
+        encoded = (self.encode(texts.fill_null("")) for texts in columns)
+        return [_trimmed(ids, before * (i > 0), after * (i < len(columns) - 1)) for i, ids in enumerate(encoded)]
 
     def encode(self, texts: pa.Array) -> pa.Array:
         """A `large_list<int64>` with one row for each of `texts`; a null stays null."""
@@ -69,7 +82,7 @@ class Tokenizer:
 
 
 class WordTokenizer:
-    """Turns a column of strings into lists of strings, by a function."""
+    """Turns a column into lists of strings, by a function."""
 
     def __init__(self, function: Any) -> None:
         if not callable(function):
@@ -89,7 +102,7 @@ class WordTokenizer:
                 row: list[Any] = list(result) if isinstance(result, list | tuple | Iterator | np.ndarray) else [None]
                 if not all(map(isinstance, row, repeat(str))):
                     raise TypeError(
-                        f"The tokenizer gave {reprlib.repr(result)} for the text {reprlib.repr(text)}. Return a list "
+                        f"The tokenizer gave {reprlib.repr(result)} for {_shown(text)}. Return a list "
                         "of words; for a tokenizer's own ids, use Ragged or Padded."
                     )
                 found += row
@@ -113,12 +126,17 @@ class _Function:
             body = code and (code.co_code.hex(), code.co_names, constants)
             self.fingerprint = digest(declared, getattr(function, "__qualname__", type(function).__qualname__), body)
 
-    def encode(self, texts: list[str]) -> Iterator[Any]:
+    def special_tokens(self) -> tuple[int, int]:
+        """How many it adds before a text, and how many after."""
+        return 0, 0
+
+    def encode(self, texts: list[Any]) -> Iterator[Any]:
         for text in texts:
             try:
                 ids = self._function(text)
             except Exception as error:
-                error.add_note(f"The tokenizer raised this for the text {reprlib.repr(text)}.")
+                remedy = "" if isinstance(text, str) else " Leave the tokenizer out if the column has numbers already."
+                error.add_note(f"The tokenizer raised this for {_shown(text)}.{remedy}")
                 raise
             yield ids
 
@@ -144,6 +162,9 @@ class _Tokenizers:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._tokenizer.encode_special_tokens = self._splits_special
+
+    def special_tokens(self) -> tuple[int, int]:
+        return _special_tokens(self._tokenizer)
 
     def encode(self, texts: list[str]) -> Iterable[Any]:
         encodings = self._tokenizer.encode_batch_fast(texts)
@@ -171,9 +192,35 @@ class _Transformers:
         known = state or _declared_fingerprint(tokenizer)
         self.fingerprint = digest(_release("transformers"), type(tokenizer).__qualname__, known) if known else None
 
-    def encode(self, texts: list[str]) -> Any:
+    def special_tokens(self) -> tuple[int, int]:
         with self._lock:
-            return self._tokenizer(texts, padding=False, truncation=False, verbose=False)["input_ids"]
+            if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is not None:
+                return _special_tokens(backend)
+            return _around_stand_in(self._tokenizer.build_inputs_with_special_tokens([_STAND_IN]))
+
+    def encode(self, texts: list[str]) -> Any:
+        only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
+        with self._lock:
+            return self._tokenizer(texts, padding=False, truncation=False, verbose=False, **only_ids)["input_ids"]
+
+
+def _special_tokens(tokenizer: Any) -> tuple[int, int]:
+    text = importlib.import_module("tokenizers").Encoding()
+    text.pad(1, pad_id=_STAND_IN)
+    processor = tokenizer.post_processor
+    return _around_stand_in(processor.process(text).ids) if processor else (0, 0)
+
+
+def _around_stand_in(ids: list[int]) -> tuple[int, int]:
+    return ids.index(_STAND_IN), ids[::-1].index(_STAND_IN)
+
+
+def _trimmed(lists: pa.Array, before: int, after: int) -> pa.Array:
+    offsets, kept = lists.offsets.to_numpy(), np.ones(len(lists.values), np.bool_)
+    kept[np.add.outer(offsets[:-1], np.arange(before))] = kept[np.add.outer(offsets[1:], np.arange(-after, 0))] = False
+    return pa.LargeListArray.from_arrays(
+        offsets - (before + after) * np.arange(len(offsets)), lists.values.filter(kept)
+    )
 
 
 def to_json(tokenizer: Any) -> tuple[str, bool] | None:
@@ -194,8 +241,10 @@ def _bases(tokenizer: Any) -> set[tuple[str, str]]:
     return {(base.__module__.partition(".")[0], base.__name__) for base in type(tokenizer).__mro__}
 
 
-def _batches(texts: pa.Array) -> Iterator[list[str]]:
-    sizes = np.cumsum(np.asarray(pc.binary_length(texts)) + _ROW_BYTES) // _BATCH_BYTES
+def _batches(texts: pa.Array) -> Iterator[list[Any]]:
+    mean = texts.nbytes // max(1, len(texts))
+    lengths = np.asarray(pc.binary_length(texts)) if arrow_types.is_text(texts.type) else np.full(len(texts), mean)
+    sizes = np.cumsum(lengths + _ROW_BYTES) // _BATCH_BYTES
     starts = np.flatnonzero(np.diff(sizes, prepend=-1))
     for start, count in zip(starts, np.diff(starts, append=len(texts)), strict=True):
         yield texts.slice(start, count).to_pylist()
@@ -214,12 +263,16 @@ def _as_list(ids: Any) -> Any:
     return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
-def _not_ids(text: str, result: Any) -> TypeError:
+def _shown(value: Any) -> str:
+    return f"the {'text' if isinstance(value, str) else 'value'} {reprlib.repr(value)}"
+
+
+def _not_ids(text: Any, result: Any) -> TypeError:
     if hasattr(result, "ids") or hasattr(result, "keys"):
         remedy = "Pass a Hugging Face tokenizer itself, or return only the ids"
     else:
         remedy = "Return a flat list of integers that fit int64, looking words up in a vocabulary if need be"
-    return TypeError(f"The tokenizer gave {reprlib.repr(result)} for the text {reprlib.repr(text)}. {remedy}.")
+    return TypeError(f"The tokenizer gave {reprlib.repr(result)} for {_shown(text)}. {remedy}.")
 
 
 def _declared_fingerprint(tokenizer: Any) -> str | None:

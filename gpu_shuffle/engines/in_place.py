@@ -13,7 +13,7 @@ from gpu_shuffle.engines.reducers import reduce_bucket, rows_of
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.storage.loading import Load
 from gpu_shuffle.storage.stores import Store
-from gpu_shuffle.storage.tables import LocatedRows, StoredTable
+from gpu_shuffle.storage.tables import Located, Table
 
 _WIDE_BYTES = 4096
 
@@ -28,12 +28,12 @@ class _Wanted(NamedTuple):
     places: Indices
     rows: Indices
     """Ascending, so that neighbours on the disk are read together."""
-    located: LocatedRows
+    located: Located
 
 
 class DiskReader(NamedTuple):
     load: Load
-    store: Store
+    store: Store[Table]
     rank_plan: RankPlan
     max_bytes: int
     """Of a bucket."""
@@ -64,7 +64,7 @@ class DiskReader(NamedTuple):
         located.read_ahead()
         yield _Wanted(steps, places, rows, located)
 
-    def _read(self, wanted: _Wanted, table: StoredTable) -> Bucket:
+    def _read(self, wanted: _Wanted, table: Table) -> Bucket:
         backend, located = (
             self.load.backend,
             wanted.located if wanted.located.table is table else table.locate(wanted.rows),

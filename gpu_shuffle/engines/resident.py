@@ -13,8 +13,10 @@ from gpu_shuffle.engines.shared import RunningMapped, memory_store
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Array, Block
 from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.concatenated import cache_of
 from gpu_shuffle.storage.loading import Load
 from gpu_shuffle.storage.stores import Store
+from gpu_shuffle.storage.tables import Table
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class Resident(Engine):
     """Keeps all the packed rows in the device's memory; each rank holds a copy."""
 
     def open(self, load: Load) -> RunningEngine[Any]:
-        cache = Cache.of(load)
-        if cache and load.backend.device == "cpu":
+        cache = cache_of(load)
+        if isinstance(cache, Cache) and load.backend.device == "cpu":
             return RunningMapped(load, cache)
         return _RunningResident(load, cache)
 
 
 class _RunningResident(RunningEngine[Block]):
-    def __init__(self, load: Load, cache: Cache | None) -> None:
+    def __init__(self, load: Load, cache: Store[Table] | None) -> None:
         super().__init__(load)
         self._cache, self.holds_rows_on = cache, load.backend.device
 
@@ -43,7 +45,7 @@ class _RunningResident(RunningEngine[Block]):
 
     def explain(self) -> list[str]:
         size = readable_bytes(self.usage().held or self.load.packed_bytes)
-        cached = [self._cache.explain()] if self._cache else []
+        cached = self._cache.explain() if self._cache else []
         return [f"All packed rows, about {size}, stay on {self.load.backend.device}.", *cached]
 
     def usage(self) -> Usage:
@@ -61,7 +63,7 @@ class _RunningResident(RunningEngine[Block]):
             self.load.trim()
             self._worker.close()
 
-    def _shared_store(self) -> Store | None:
+    def _shared_store(self) -> Store[Table] | None:
         """A machine's GPUs each decode a share of the rows, and pass them on through host memory."""
         load = self.load
         if load.backend.device == "cpu" or not load.is_shared:

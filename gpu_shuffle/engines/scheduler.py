@@ -1,5 +1,6 @@
 """Keeping epochs mapped, and buckets reduced, ahead of the trainer."""
 
+import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,6 +18,9 @@ from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.storage.loading import Load
 
 DEFAULT_CONCURRENT_EPOCHS = 2
+
+# A stretch has as many positions as the data has rows, since mapping it reads them all; but at least these.
+_STRETCH_ROWS, _STRETCH_BYTES = 1 << 16, 32 << 20
 
 _EpochKey: TypeAlias = tuple[object, ...]
 
@@ -89,6 +93,12 @@ def _reduce(reducer: Callable[[], Bucket], stop: Stop) -> Bucket:
     return reducer()
 
 
+def _later(bucket: Bucket, steps: int) -> Bucket:
+    """Of a stretch that begins after so many steps."""
+    rows, moved = bucket.rows, range(bucket.steps.start + steps, bucket.steps.stop + steps)
+    return Bucket(moved, bucket.block, lambda some: rows(range(some.start - steps, some.stop - steps)))
+
+
 @dataclass
 class _InFlight:
     mapped: Future[MappedEpoch | None]
@@ -105,7 +115,10 @@ class _InFlight:
 
 
 class Scheduler(RunningEngine[T]):
-    """One thread loads, and then maps the wanted epochs in turn. `ahead` more reduce the next buckets."""
+    """One thread loads, and then maps the wanted epochs in turn. `ahead` more reduce the next buckets.
+
+    An epoch that is far longer than the data is cut into stretches, each of which counts as an epoch here.
+    """
 
     def __init__(self, load: Load, ahead: int, concurrent_epochs: int = DEFAULT_CONCURRENT_EPOCHS) -> None:
         super().__init__(load)
@@ -123,11 +136,17 @@ class Scheduler(RunningEngine[T]):
 
     def buckets(self, rank_plan: RankPlan, upcoming: Upcoming) -> Generator[Bucket, None, None]:
         self._expect(rank_plan)
-        mapped = None
-        while mapped is None or mapped.rank_plan.key != rank_plan.key:
+        step = 0
+        while step < rank_plan.steps:
+            yield from self._stretch_buckets(rank_plan, step, upcoming)
+            step += self._stretch(rank_plan, step).steps
+
+    def _stretch_buckets(self, rank_plan: RankPlan, step: int, upcoming: Upcoming) -> Iterator[Bucket]:
+        mapped, wanted = None, self._stretch(rank_plan, step).key
+        while mapped is None or mapped.rank_plan.key != wanted:
             with self._lock:
                 request = self._requests = self._requests + 1
-                key, *later = self._keep_in_flight(rank_plan, upcoming)
+                key, *later = self._keep_in_flight(rank_plan, step, upcoming)
                 epoch = self._epochs[key]
             mapped = epoch.mapped.result()
         reducing, epoch.early = epoch.early or _Reducing(mapped, epoch.stop), None
@@ -136,7 +155,7 @@ class Scheduler(RunningEngine[T]):
             while reducing.coming:
                 bucket = reducing.take()
                 self._reduce_early(request, later, reducing.fill(self._reducers, self._ahead))
-                yield bucket
+                yield _later(bucket, step) if step else bucket
                 del bucket
         finally:
             reducing.cancel()
@@ -158,16 +177,33 @@ class Scheduler(RunningEngine[T]):
             self._expect(rank_plan := plan())
             with self._lock:
                 if request == self._requests:
-                    self._reduce_early(request, self._keep_in_flight(rank_plan, upcoming), self._ahead)
+                    self._reduce_early(request, self._keep_in_flight(rank_plan, 0, upcoming), self._ahead)
 
-    def _keep_in_flight(self, rank_plan: RankPlan, upcoming: Upcoming) -> list[_EpochKey]:
-        """Map `rank_plan` and the epochs after it, and cancel all else."""
-        loaded, (epoch, origin, batching, rank, _) = self.start(), rank_plan.key
-        plans: dict[_EpochKey, Callable[[], RankPlan | None]] = {(epoch, origin, batching, rank): lambda: rank_plan}
-        for later in range(epoch + 1, epoch + self._concurrent_epochs):
-            plans[later, 0, batching, rank] = partial(upcoming, later)
+    def _stretch(self, rank_plan: RankPlan, step: int) -> RankPlan:
+        least = min(_STRETCH_ROWS, int(_STRETCH_BYTES / self.load.encoder.row_bytes))
+        return rank_plan.stretch(step, max(self.load.scan.num_rows, least))
+
+    def _coming(
+        self, rank_plan: RankPlan, step: int, upcoming: Upcoming
+    ) -> Iterator[tuple[_EpochKey, Callable[[], RankPlan | None]]]:
+        """The stretches from that step on, and then the first of each later epoch."""
+
+        def first_stretch(epoch: int) -> RankPlan | None:
+            return (whole := upcoming(epoch)) and self._stretch(whole, 0)
+
+        while step < rank_plan.steps:
+            stretch = self._stretch(rank_plan, step)
+            yield stretch.key[:4], partial(self._stretch, rank_plan, step)
+            step += stretch.steps
+        epoch, _, batching, rank, _ = rank_plan.key
+        for later in itertools.count(epoch + 1):
+            yield (later, 0, batching, rank), partial(first_stretch, later)
+
+    def _keep_in_flight(self, rank_plan: RankPlan, step: int, upcoming: Upcoming) -> list[_EpochKey]:
+        """Map `rank_plan` from that step, and what comes after it, and cancel all else."""
+        loaded, plans = self.start(), dict(islice(self._coming(rank_plan, step, upcoming), self._concurrent_epochs))
         first, *rest = plans
-        if first in self._epochs and self._epochs[first].serves(rank_plan):
+        if first in self._epochs and self._epochs[first].serves(self._stretch(rank_plan, step)):
             self._keep_only([first, *rest])
         else:  # Epochs are mapped in turn, and this one must not wait for later ones.
             self._keep_only([key for key in rest if key in self._epochs and self._epochs[key].mapped.done()])

@@ -4,11 +4,11 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_shuffle.backends.blocks import take
 from gpu_shuffle.backends.protocol import Backend, HostRows
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.common.threads import Stop, result_if_ready
@@ -19,10 +19,10 @@ from gpu_shuffle.engines.scheduler import MappedEpoch, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Block
 from gpu_shuffle.sharing.workspace import Room
-from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.concatenated import ConcatCache, cache_of
 from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.stores import Store, UnnamedStore
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.stores import Store, Table_co, UnnamedStore
+from gpu_shuffle.storage.tables import StoredTable, Table
 
 _BUCKET_BYTES = 32 << 20
 _BUCKETS_IN_MEMORY = 64
@@ -36,10 +36,10 @@ class Shared(Engine):
     A GPU gathers its rows from there, so they need not fit in its own memory.
     """
 
-    def open(self, load: Load) -> RunningEngine[Store]:
-        store = Cache.of(load) or memory_store(load)
-        from_disk = isinstance(store, Cache) and is_read_from_disk(load)
-        if load.backend.device == "cpu" and not from_disk:
+    def open(self, load: Load) -> RunningEngine[Any]:
+        store = cache_of(load) or memory_store(load)
+        from_disk = store.is_cache and is_read_from_disk(load)
+        if load.backend.device == "cpu" and not from_disk and not isinstance(store, ConcatCache):
             return RunningMapped(load, store)
         return _RunningFetcher(load, store, from_disk=from_disk)
 
@@ -54,8 +54,8 @@ def is_read_from_disk(load: Load) -> bool:
     return wide and 2 * load.packed_bytes > load.table_memory().total
 
 
-class _RunningShared(RunningEngine[Store]):
-    _store: Store
+class _RunningShared(RunningEngine[Store[Table_co]]):
+    _store: Store[Table_co]
 
     def lengths(self, index: int) -> NDArray[np.int64]:
         return self.start().result().read(lambda table: table.lengths(index))
@@ -64,8 +64,7 @@ class _RunningShared(RunningEngine[Store]):
         size, load = readable_bytes(self.usage().held or self.load.packed_bytes), self.load
         if load.key is None:
             return [f"All packed rows, about {size}, stay in host memory. No rank shares them, as {load.why_no_key}."]
-        cached = [self._store.explain()] if isinstance(self._store, Cache) else []
-        return [f"All packed rows, about {size}, are one table for the ranks of this machine.", *cached]
+        return [f"All packed rows, about {size}, are one table for the ranks of this machine.", *self._store.explain()]
 
     def usage(self) -> Usage:
         return Usage(held=self._store.nbytes if result_if_ready(self._loaded) else 0)
@@ -74,7 +73,7 @@ class _RunningShared(RunningEngine[Store]):
         super().close()
         self._store.close()
 
-    def _load(self) -> Store:
+    def _load(self) -> Store[Table_co]:
         try:
             self._store.open(self._stop)
         finally:
@@ -82,12 +81,12 @@ class _RunningShared(RunningEngine[Store]):
         return self._store
 
 
-class RunningMapped(_RunningShared):
+class RunningMapped(_RunningShared[StoredTable]):
     """The CPU gathers from the table where it lies."""
 
     holds_rows_on = "cpu"
 
-    def __init__(self, load: Load, store: Store) -> None:
+    def __init__(self, load: Load, store: Store[StoredTable]) -> None:
         super().__init__(load)
         self._store = store
         self._verifying: Future[None] | None = None
@@ -104,7 +103,7 @@ class RunningMapped(_RunningShared):
             steps = next(rank_plan.cut(left, _bucket_rows(self.load, store.table) // 8, max(1, left.start)))
             numbers, left = rank_plan.rows(backend, steps), left[len(steps) :]
             if steps.start:
-                yield Bucket(steps, store.read(partial(_verified, numbers)), rows)
+                yield Bucket(steps, store.read(partial(StoredTable.mapped_for, rows=numbers)), rows)
             else:  # Its rows are copied as they are verified, which spares the first touch of as many mapped pages.
                 block = store.read(partial(_read, backend, numbers))
                 yield reduce_bucket(backend, rank_plan, steps, block, np.arange(len(block)))
@@ -113,10 +112,10 @@ class RunningMapped(_RunningShared):
             yield Bucket(left, store.read(lambda table: table.mapped), rows)
 
 
-class _RunningFetcher(_RunningShared, Scheduler[Store]):
+class _RunningFetcher(_RunningShared[Table], Scheduler[Store[Table]]):
     """Buckets are fetched ahead of the trainer: by the GPU from host memory, or by the host from memory or a disk."""
 
-    def __init__(self, load: Load, store: Store, *, from_disk: bool) -> None:
+    def __init__(self, load: Load, store: Store[Table], *, from_disk: bool) -> None:
         super().__init__(load, ahead=1)
         self._store, self._from_disk = store, from_disk
         self.holds_rows_on = None if from_disk else "cpu"
@@ -139,12 +138,12 @@ class _RunningFetcher(_RunningShared, Scheduler[Store]):
         if host_rows:
             host_rows.close()
 
-    def _load(self) -> Store:
-        if not isinstance(super()._load(), Cache):
+    def _load(self) -> Store[Table]:
+        if not super()._load().is_cache:
             self._pin()
         return self._store
 
-    def _map(self, loaded: Store, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
+    def _map(self, loaded: Store[Table], rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
         max_rows = _bucket_rows(self.load, loaded.table)
         cuts = bucket_steps(rank_plan, max_rows)
         if not loaded.table.verified:  # The first batch then waits for only its own rows to be.
@@ -159,7 +158,8 @@ class _RunningFetcher(_RunningShared, Scheduler[Store]):
         self._pinning = True
         self._store.verify(self._stop)
         table = self._store.table
-        if isinstance(self._store, UnnamedStore) or table.nbytes <= self.load.table_memory().free:
+        fits = not self._store.is_cache or table.nbytes <= self.load.table_memory().free
+        if fits and isinstance(table, StoredTable):
             self._host_rows = self.load.backend.pin(table.mapped)
 
     def _fetch_all(self, rank_plan: RankPlan, cuts: list[range], stop: Stop) -> Iterator[Bucket]:
@@ -178,22 +178,18 @@ class _RunningFetcher(_RunningShared, Scheduler[Store]):
                 places = backend.xp.argsort(rows)  # Neighbouring threads then mostly read the same pages.
                 return reduce_bucket(backend, rank_plan, steps, host_rows.take(rows[places]), places)
             rows = rows_of(host, rank_plan, steps)
-            taken = take(host, self._store.read(partial(_verified, rows)), rows)
-            block = Block.from_arrays(taken.layout, backend.upload_all(taken.arrays), taken.warnings)
-            return reduce_bucket(backend, rank_plan, steps, block, backend.runs(0, len(rows), 0, 1))
+            taken, places = self._store.read(lambda table: table.take(host, rows))
+            arrays = backend.upload_all(taken.arrays)
+            places = backend.runs(0, len(rows), 0, 1) if places is None else backend.upload(places)
+            return reduce_bucket(
+                backend, rank_plan, steps, Block.from_arrays(taken.layout, arrays, taken.warnings), places
+            )
 
 
-def _bucket_rows(load: Load, table: StoredTable) -> int:
+def _bucket_rows(load: Load, table: Table) -> int:
     nbytes = min(_BUCKET_BYTES, load.backend.memory().total // _BUCKETS_IN_MEMORY)
     return int(nbytes / (table.row_bytes + _INDEX_BYTES))
 
 
 def _read(backend: Backend, rows: NDArray[np.int64], table: StoredTable) -> Block:
     return table.locate(rows).read(backend)
-
-
-def _verified(rows: NDArray[np.int64], table: StoredTable) -> Block:
-    """All the rows, of which these are whole."""
-    if not table.verified:
-        table.locate(rows).verify()
-    return table.mapped

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -66,6 +67,7 @@ def chunks_of_batches(
         bucket, steps = item
         with backend.foreground(assemble.stream(backend)):
             chunk = SlabChunk(backend, bucket.block, bucket.rows(steps), rank_plan.sizes(steps))
+            chunk.source_rows = partial(rank_plan.rows, backend, steps)
             chunk.joined.extend(table.gather(chunk) for table in side_tables)
             batches = assemble(chunk)
         allocated = sum(lists.allocated_bytes for one in (chunk, *chunk.joined) for lists in one.lists)

@@ -197,6 +197,11 @@ class Runtime:
     def num_rows(self) -> int:
         return self.scan.num_rows
 
+    @property
+    def member_rows(self) -> dict[str | int, int]:
+        pairs = zip(self.scan.members, self.scan.member_rows, strict=True)
+        return {member.name: rows + member.rows_left_out for member, rows in pairs}
+
     def type_of(self, column: str) -> pa.DataType:
         return self.scan.type_of(column)
 

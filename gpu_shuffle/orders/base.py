@@ -1,9 +1,9 @@
 """What an order is, and the two orders that need no data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ from gpu_shuffle.orders.plan import PermutedPlan, Plan, SequentialPlan
 from gpu_shuffle.orders.schedule import Batching, even_schedule
 from gpu_shuffle.rows import Array, Vector
 from gpu_shuffle.sources.fragments import Projection
+from gpu_shuffle.sources.scan import Scan
 
 EpochPlanner: TypeAlias = Callable[[int, Batching], Plan]
 """From an epoch and a batching to that epoch's plan."""
@@ -23,6 +24,10 @@ class Rows(Protocol):
 
     @property
     def num_rows(self) -> int: ...
+
+    @property
+    def member_rows(self) -> Mapping[str | int, int]:
+        """By name, the sizes of a concat's sources, those that are left out included."""
 
     def type_of(self, column: str) -> pa.DataType:
         """A source column's plain type. An unknown name raises, suggesting the nearest."""
@@ -76,6 +81,10 @@ class Order(ABC):
     @abstractmethod
     def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         """Called once, on first use, to read what all epochs need."""
+
+    def scan(self, source: Any, open_source: Callable[[Any], Scan]) -> Scan:
+        """The rows to load."""
+        return open_source(source)
 
     def check(self, rows: Rows) -> None:  # noqa: B027 - Most orders have nothing to check.
         """Refuse, without reading rows, data that the order cannot work on."""

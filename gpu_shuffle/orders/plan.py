@@ -3,8 +3,9 @@
 import pickle
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
@@ -21,6 +22,9 @@ from gpu_shuffle.rows import Array
 class Plan(ABC):
     """All that an engine knows of an order. Plans are immutable, thread-safe and picklable."""
 
+    has_stretches: ClassVar[bool] = False
+    """Whether it may be far longer than the data, so that an engine prepares it a stretch at a time."""
+
     @property
     @abstractmethod
     def size(self) -> int:
@@ -33,6 +37,14 @@ class Plan(ABC):
     @abstractmethod
     def positions_of(self, backend: Backend, first: int, stop: int) -> tuple[Array, Array]:
         """Pairs (row - first, position) for the rows from `first` to `stop`: none, one or many each."""
+
+    def within(self, first: int, stop: int) -> "Plan":
+        """The same, though `positions_of` need give only these positions."""
+        return self
+
+    def cut_for(self, rows: range, max_positions: int) -> Iterator["Plan"]:
+        """Plans `within` it that together have all the positions of those rows, and each about that many at most."""
+        yield self
 
     def rows_of(self, backend: Backend, positions: RowNumbers) -> RowNumbers:
         """`rows_at`, with no array if none is needed."""

@@ -41,6 +41,22 @@ class RankPlan:
     def of_rank(self, rank: int) -> "RankPlan":
         return self if rank == self.rank else replace(self, rank=rank)
 
+    def stretch(self, first_step: int, positions: int) -> "RankPlan":
+        """From an even step on, about that many positions; or the rest, if the plan has no stretches or little more."""
+        if not self.plan.has_stretches:
+            return self
+        schedule, (batch_size, world_size, _) = self.schedule, self.schedule.batching
+        steps, left, tail = (
+            max(1, positions // (batch_size * world_size)),
+            schedule.even_steps - first_step,
+            schedule.tail,
+        )
+        if left > steps + steps // 2:
+            left, tail = steps, np.array([schedule.position(first_step + steps)])
+        origin = schedule.position(first_step)
+        plan = self.plan.within(origin, int(tail[-1]))
+        return replace(self, plan=plan, schedule=Schedule(schedule.batching, origin, left, tail))
+
     def place(self, step: int) -> int:
         """The rows that this rank receives before `step`."""
         even = min(step, self.schedule.even_steps)

@@ -19,7 +19,7 @@ from gpu_shuffle.sources.schemas import conform
 from gpu_shuffle.sources.selections import Selection
 from gpu_shuffle.sources.statistics import Statistics
 
-ROW = "_row"
+ROW, SOURCE = "_row", "_source"
 PIECE_BYTES = 16 << 20
 
 Types: TypeAlias = Mapping[str, pa.DataType]
@@ -154,6 +154,8 @@ class Fragment(ABC):
     """The `_row` of its first stored row."""
     selection: Selection | None = None
     """None for all the stored rows."""
+    member = 0
+    """Which of a concat's sources it is from."""
     is_made_here = False
     """Whether `for_workers` has to make its rows, and hold them, though they are not in memory."""
 
@@ -230,7 +232,9 @@ class Fragment(ABC):
 
     def place(self) -> dict[str, Any]:
         """Where it lies in its scan and which rows it keeps, for `replace` on another that has the same rows."""
-        return {name: vars(self)[name] for name in ("first_row", "selection", "num_rows") if name in vars(self)}
+        return {
+            name: vars(self)[name] for name in ("first_row", "member", "selection", "num_rows") if name in vars(self)
+        }
 
     def mask(self, first: int, count: int, backend: Backend | None = None) -> Array:
         """Which of a run of the stored rows are selected, on the host or on a back end's device."""

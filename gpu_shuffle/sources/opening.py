@@ -26,6 +26,13 @@ def open_source(source: Any, cache_dir: Path | None = None, gpu: OpenGpu = lambd
     return _with_source(source, lambda found: _with_rows(found.open_for(gpu, cache_dir)))
 
 
+def open_member(source: Any, cache_dir: Path | None, gpu: OpenGpu, *, if_cheap: bool) -> Scan | None:
+    """It may have no rows. With `if_cheap`, it is None if they would have to be read."""
+    return _with_source(
+        source, lambda one: None if if_cheap and one.reads_rows_to_open else one.open_for(gpu, cache_dir)
+    )
+
+
 def open_counting(source: Any, names: Sequence[str]) -> tuple[Scan, dict[str, pa.Table]]:
     def use(found: Source) -> tuple[Scan, dict[str, pa.Table]]:
         scan, counts = found.open_counting(names)
@@ -47,6 +54,8 @@ def _with_rows(scan: Scan) -> Scan:
 
 def _with_source(source: Any, use: Callable[[Source], T]) -> T:
     if isinstance(source, str | os.PathLike) or checks.is_list(source):
+        if checks.is_list(source) and any(isinstance(one, Source) or hasattr(one, "columns") for one in source):
+            raise TypeError("A list as a source holds only paths. For the rows of several sources, use concat([...]).")
         return _with_paths(check_paths(source), use)
     return use(source if isinstance(source, Source) else _wrapped(source))
 
@@ -70,7 +79,7 @@ def _wrapped(value: Any) -> Source:
             return source
     raise TypeError(
         "source must be a path, folder, glob or URL, a list of them, a pyarrow, pandas, Polars, cuDF or Dask "
-        f"frame, a dict of arrays, or Parquet(...), Csv(...), Text(...) or Windows(...); got a {type(value).__name__}."
+        f"frame, a dict of arrays, or a source such as Csv(...) or concat(...); got a {type(value).__name__}."
     )
 
 

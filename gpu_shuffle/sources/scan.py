@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
+from gpu_shuffle.common.digests import digest
+from gpu_shuffle.rows.tokens import Part
 from gpu_shuffle.sources.fields import field_names, find_field, ray_tensor_shape, resolve, within_lists
-from gpu_shuffle.sources.fragments import PIECE_BYTES, ROW, Decodable, DecodeRequest, Fragment, Piece
+from gpu_shuffle.sources.fragments import PIECE_BYTES, ROW, SOURCE, Decodable, DecodeRequest, Fragment, Piece
 from gpu_shuffle.sources.schemas import reconcile
 from gpu_shuffle.sources.statistics import Statistics, combined
 
@@ -26,7 +28,26 @@ if TYPE_CHECKING:
 OpenGpu: TypeAlias = Callable[[], Backend | None]
 """Gives the GPU on which a source may choose its rows, if there is one."""
 
+TOKENS, DOCUMENTS = "_tokens", "_documents"
+"""The hidden columns of a scan's token rows. In the first, a window does not say where its documents end."""
+
 _SAMPLED_ROWS = 32
+
+
+class TokenColumns(NamedTuple):
+    """Columns that can be made from token rows."""
+
+    length: int
+    parts: Mapping[str, Part]
+
+
+class Member(NamedTuple):
+    """One of a concat's sources."""
+
+    name: str | int
+    identity: str | None
+    rows_left_out: int = 0
+    """Those that it has, if none of them is to be loaded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +77,9 @@ class Scan:
     """Columns inferred to be text in which a value alone would be an integer or a bool, each with where one is."""
     joins: tuple["JoinedTable", ...] = field(default=(), kw_only=True)
     """The tables that some columns come from. The fragments give those columns too, as copies."""
+    token_columns: TokenColumns | None = field(default=None, kw_only=True)
+    members: tuple[Member, ...] = field(default=(), kw_only=True)
+    """If it is a concat, or a split or join of one."""
 
     @cached_property
     def num_rows(self) -> int:
@@ -112,9 +136,43 @@ class Scan:
 
     def narrowed(self, names: Collection[str]) -> "Scan":
         """The same rows, as they are best decoded if no other columns are wanted."""
-        if not self.joins:
+        if not (self.joins or self.members):
             return self
         return replace(self, fragments=[one.narrowed(names) for one in self.fragments], joins=())
+
+    @cached_property
+    def member_rows(self) -> list[int]:
+        rows = [0] * len(self.members)
+        for fragment in self.fragments if rows else ():
+            rows[fragment.member] += fragment.num_rows
+        return rows
+
+    def members_after(self, identity: str | None) -> tuple[Member, ...]:
+        """For the scan with that identity, which is made from this one."""
+        return tuple(Member(one.name, identity and digest(identity, number)) for number, one in enumerate(self.members))
+
+    def without_members(self, numbers: Collection[int]) -> "Scan":
+        fragments = [fragment for fragment in self.fragments if fragment.member not in numbers]
+        members = [
+            member._replace(rows_left_out=rows * (number in numbers))
+            for number, (member, rows) in enumerate(zip(self.members, self.member_rows, strict=True))
+        ]
+        scan = replace(self, fragments=fragments, members=tuple(members))
+        identities = [one.identity for one in scan.by_member((ROW, SOURCE))]
+        return replace(scan, identity=digest("concat", identities) if all(identities) else None)
+
+    def by_member(self, names: Collection[str]) -> list["Scan"]:
+        """Its rows in scans that are cached apart, if those columns are stored."""
+        if not self.members:
+            return [self]
+        scans = []
+        for number, fragments in groupby(self.fragments, lambda fragment: fragment.member):
+            (name, identity, _), own = self.members[number], list(fragments)
+            if place := {column: at for column, at in ((ROW, own[0].first_row), (SOURCE, number)) if column in names}:
+                identity = identity and digest(identity, place)
+            description = f"source {name!r} of {self.description}"
+            scans.append(replace(self, description=description, fragments=own, identity=identity, members=()))
+        return scans
 
     def storing(self, name: str) -> "Scan":
         """The rows that have a column's values: these, or a joined table's."""

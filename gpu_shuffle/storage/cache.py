@@ -29,8 +29,10 @@ VERSION = 1
 _MANIFEST = "manifest.json"
 
 
-class Cache(Store):
+class Cache(Store[StoredTable]):
     """Whoever holds an entry's lock owns its draft. The machine's processes that wait for the lock help to fill it."""
+
+    is_cache = True
 
     def __init__(self, load: Load, cache_dir: Path, key: str) -> None:
         self._load, self._folder = load, Folder(cache_dir, "cache_dir")
@@ -50,9 +52,14 @@ class Cache(Store):
             return None
         return cls(load, load.cache_dir, load.key)
 
-    def explain(self) -> str:
-        found = "are read from" if (self._entry / _MANIFEST).exists() else "will be written to"
-        return f"The packed rows {found} the cache at {self._entry}."
+    @property
+    def exists(self) -> bool:
+        return (self._entry / _MANIFEST).exists()
+
+    def explain(self) -> list[str]:
+        return [
+            f"The packed rows {'are read from' if self.exists else 'will be written to'} the cache at {self._entry}."
+        ]
 
     def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
         self._stop, self._limit = stop, limit
@@ -62,10 +69,14 @@ class Cache(Store):
         table = self.table
         with suppress(DamagedError):
             return action(table)
+        self.mend(table)
+        return action(self.table)
+
+    def mend(self, table: StoredTable) -> None:
+        """Check all of a table that may be damaged, and build it again if it is."""
         with self._mending:
             if self.table is table:
                 self._keep(lazily=False)
-        return action(self.table)
 
     def _keep(self, *, lazily: bool) -> None:
         self._table = caching.keep(self._entry, partial(self._read, lazily), self._write, self._stop, self._help)

@@ -19,7 +19,7 @@ from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.rows import Block, offsets_of
 from gpu_shuffle.sharing.raw_files import PAGE, Bytes, RawFile, as_bytes, round_up
 from gpu_shuffle.sharing.workspace import Address, Workspace
-from gpu_shuffle.storage.tables import StoredTable, as_items
+from gpu_shuffle.storage.tables import Table, as_items
 
 _PLACES = 1
 
@@ -63,16 +63,14 @@ def _item_bytes(items: NDArray[Any]) -> int:
 
 
 class MapOutputs:
-    def __init__(
-        self, table: StoredTable, workspace: Workspace, addresses: Iterable[Address], index_bytes: int
-    ) -> None:
+    def __init__(self, table: Table, workspace: Workspace, addresses: Iterable[Address], index_bytes: int) -> None:
         """It holds up to `index_bytes` of their indexes, or one bucket's entries."""
         self._table, self._files, self._index_bytes = table, workspace.files, index_bytes
         self._numbers, self._starts, _ = np.fromiter(addresses, (np.int64, 3)).T
 
     def segments(self, buckets: range) -> Iterator["Segments"]:
         """Those of each bucket in turn."""
-        columns = 2 + 2 * len(self._table.lists)
+        columns = 2 + 2 * len(self._table.list_kinds)
         at_once = max(1, self._index_bytes // (8 * columns * len(self._starts)))
         for first in buckets[::at_once]:
             count = min(at_once, buckets.stop - first)
@@ -96,7 +94,7 @@ class MapOutputs:
 class Segments:
     """Rows of one bucket."""
 
-    table: StoredTable
+    table: Table
     files: Sequence[RawFile]
     numbers: Indices
     """Of each segment's file."""
@@ -129,9 +127,9 @@ class Segments:
         words, places, *lists = self._columns(backend)
         table = self.table
         arrays: list[NDArray[Any]] = [words.view(np.uint64).reshape(self.rows, table.layout.words)]
-        for part, lengths, values in zip(table.lists, lists[::2], lists[1::2], strict=True):
+        for kind, lengths, values in zip(table.list_kinds, lists[::2], lists[1::2], strict=True):
             offsets = offsets_of(lengths.view(np.int64))
-            arrays += [as_items(values, part.kind, int(offsets[-1])), offsets]
+            arrays += [as_items(values, kind, int(offsets[-1])), offsets]
         *uploaded, places = backend.upload_all([*arrays, places.view(np.uint32)])
         return Block.from_arrays(table.layout, uploaded, table.warnings), places
 

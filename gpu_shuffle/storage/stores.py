@@ -5,22 +5,24 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import closing
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from gpu_shuffle.common.threads import CLOSED, Stop
 from gpu_shuffle.sharing.workspace import Room, Workspace
 from gpu_shuffle.storage.building import TableBuilder, key_of, terms_of
 from gpu_shuffle.storage.loading import NO_LIMIT, Limit, Load
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.tables import StoredTable, Table
 
 T = TypeVar("T")
+Table_co = TypeVar("Table_co", bound=Table, covariant=True)
 
 
-class Store(ABC):
-    _table: StoredTable | None = None
+class Store(ABC, Generic[Table_co]):
+    is_cache: ClassVar[bool] = False
+    _table: Table_co | None = None
 
     @property
-    def table(self) -> StoredTable:
+    def table(self) -> Table_co:
         """Once it is open. Reading it may find damage, which `read` mends."""
         if (table := self._table) is None:
             raise CancelledError(CLOSED)
@@ -30,7 +32,7 @@ class Store(ABC):
     def open(self, stop: Stop, limit: Limit = NO_LIMIT) -> None:
         """Find the table, or build it with any other process that wants it."""
 
-    def read(self, action: Callable[[StoredTable], T]) -> T:
+    def read(self, action: Callable[[Table_co], T]) -> T:
         """What `action` makes of the table. It may be called again, on a table with the same rows and layout."""
         try:
             return self._read_table(action)
@@ -38,6 +40,9 @@ class Store(ABC):
             if self._table is None:  # Another thread closed its files meanwhile.
                 raise CancelledError(CLOSED) from None
             raise
+
+    def explain(self) -> list[str]:
+        return []
 
     def verify(self, stop: Stop) -> None:
         self.read(lambda table: table.verify(stop))
@@ -55,11 +60,11 @@ class Store(ABC):
     def close(self) -> None:
         self._table = None
 
-    def _read_table(self, action: Callable[[StoredTable], T]) -> T:
+    def _read_table(self, action: Callable[[Table_co], T]) -> T:
         return action(self.table)
 
 
-class UnnamedStore(Store):
+class UnnamedStore(Store[StoredTable]):
     """A table that lasts as long as some process holds it."""
 
     def __init__(self, load: Load, room: Room, on_spill: Callable[[int], None] = lambda _: None) -> None:

@@ -1,18 +1,20 @@
 """All the packed rows in source order, in extents of files, and the ways to read them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpu_shuffle.backends.blocks import take
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.columns.base import ListKind
-from gpu_shuffle.common import dtypes
+from gpu_shuffle.common import checks, dtypes
 from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.rows import Array, Block, DeferredWarning, Layout, offsets_of
 from gpu_shuffle.sharing.raw_files import Bytes, Extent, as_bytes
@@ -45,13 +47,73 @@ class ListExtents(NamedTuple):
     offsets: Extent
 
 
+class Located(Protocol):
+    """Where some of a table's rows lie."""
+
+    @property
+    def table(self) -> "Table": ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read_ahead(self) -> None: ...
+
+    def read(self, backend: Backend) -> Block:
+        """The rows on the device. Call it inside `background()`."""
+
+
+class Table(ABC):
+    layout: Layout
+    num_rows: int
+    list_kinds: Sequence[ListKind]
+    warnings: frozenset[DeferredWarning]
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @property
+    def row_bytes(self) -> float:
+        return self.nbytes / self.num_rows
+
+    @property
+    @abstractmethod
+    def verified(self) -> bool: ...
+
+    @abstractmethod
+    def verify(self, stop: Stop) -> None: ...
+
+    @abstractmethod
+    def uploaded(self, backend: Backend, stop: Stop) -> Block: ...
+
+    @abstractmethod
+    def lengths(self, index: int) -> NDArray[np.int64]: ...
+
+    @abstractmethod
+    def blocks(self, host: Backend, rows: range, max_rows: int, max_list_bytes: int) -> Iterator[Block]:
+        """These rows on the host, in blocks of at least one."""
+
+    @abstractmethod
+    def locate(self, rows: Indices) -> Located:
+        """Rows that ascend, for reading from the disk."""
+
+    @abstractmethod
+    def take(self, host: Backend, rows: Indices) -> tuple[Block, Indices | None]:
+        """Copies of the rows from memory and, if they are in another order, the place of each among `rows`."""
+
+
 @dataclass(frozen=True, eq=False)
-class StoredTable:
+class StoredTable(Table):
+    """One whose rows lie end to end."""
+
     layout: Layout
     num_rows: int
     words: Extent
     lists: Sequence[ListExtents]
     warnings: frozenset[DeferredWarning]
+
+    def __post_init__(self) -> None:
+        checks.assign(self, list_kinds=[part.kind for part in self.lists])
 
     @property
     def extents(self) -> list[Extent]:
@@ -63,10 +125,6 @@ class StoredTable:
         return sum(extent.size for extent in self.extents)
 
     @property
-    def row_bytes(self) -> float:
-        return self.nbytes / self.num_rows
-
-    @property
     def verified(self) -> bool:
         return all(extent.verified for extent in self.extents)
 
@@ -75,6 +133,15 @@ class StoredTable:
         """Every row, where it lies. Use only those that have been verified."""
         files = {file: file.map() for file in {extent.file for extent in self.extents}}
         return self._block_of([files[extent.file][extent.start :][: extent.size] for extent in self.extents])
+
+    def mapped_for(self, rows: Indices) -> Block:
+        """`mapped`, once these rows have been verified."""
+        if not self.verified:
+            self.locate(rows).verify()
+        return self.mapped
+
+    def take(self, host: Backend, rows: Indices) -> tuple[Block, None]:
+        return take(host, self.mapped_for(rows), rows), None
 
     def verify(self, stop: Stop) -> None:
         for extent in self.extents:
@@ -91,7 +158,6 @@ class StoredTable:
         return np.diff(offsets)
 
     def blocks(self, host: Backend, rows: range, max_rows: int, max_list_bytes: int) -> Iterator[Block]:
-        """These rows on the host, in blocks of at least one."""
         while rows:
             count = min(max_rows, len(rows))
             offsets = [read_array(host, part.offsets, np.int64, [count + 1], rows.start) for part in self.lists]
@@ -131,8 +197,6 @@ class StoredTable:
 
 @dataclass(frozen=True)
 class LocatedRows:
-    """Where some of a table's rows lie."""
-
     table: StoredTable
     spans: Sequence[tuple[Indices, Indices]]
     """Starts and sizes: of the rows' words, and of each list's values."""
@@ -152,7 +216,6 @@ class LocatedRows:
             extent.read_ahead(*spans)
 
     def read(self, backend: Backend) -> Block:
-        """The rows on the device. Call it inside `background()`."""
         table, data = self.table, list[Bytes]()
         for extent, (starts, sizes) in self._by_extent():
             data.append(backend.host_empty(int(sizes.sum())))

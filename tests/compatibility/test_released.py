@@ -1,14 +1,19 @@
 """The states, caches and orders in each release's archive are reused as they are, and written again the same."""
 
 import json
+import shutil
 import zipfile
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 
+import gpu_shuffle as gs
 from tests.compatibility import cases
 from tests.support import data
 
+WINDOWS = [case for case in cases.CACHES if case.startswith("windows")]
+"""Their tokens and rows are now written in fewer bytes."""
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
 
 
@@ -45,7 +50,29 @@ def test_a_released_cache_is_read_and_left_as_it_is(released, case, device, engi
     assert files(cache, inode_and_time) == before
 
 
-@pytest.mark.parametrize("case", cases.CACHES)
+@pytest.mark.parametrize("case", WINDOWS)
+@pytest.mark.parametrize("damaged", [False, True])
+def test_released_tokens_give_new_rows_and_are_made_again_only_if_damaged(released, case, damaged):
+    cache = Path("caches", case)
+    (rows,), (tokens,) = cache.glob("rows-v1-*"), cache.glob("*.tokens")
+    shutil.rmtree(rows)
+    if damaged:
+        tokens.write_bytes(tokens.read_bytes()[::-1])
+    assert cases.cached_batches(case, cache, device="cpu") == released["caches"][case]
+    assert bool(list(cache.glob("tokens-v2-*"))) == damaged
+
+
+@pytest.mark.parametrize("copy", [lambda loader: loader, deepcopy])
+def test_released_tokens_are_no_bar_to_asking_where_documents_end(released, copy):
+    def segments(cache):
+        source, _ = cases.CACHES["windows"]()
+        with copy(gs.Loader(source, 32, columns=["input", "_segment"], cache_dir=cache, device="cpu")) as loader:
+            return data.columns(loader)
+
+    assert segments("caches/windows") == segments(None)
+
+
+@pytest.mark.parametrize("case", [case for case in cases.CACHES if case not in WINDOWS])
 def test_a_new_cache_has_the_released_names_and_bytes(released, case):
     assert cases.cached_batches(case, "new", device="cpu") == released["caches"][case]
     assert files(Path("new"), Path.read_bytes) == files(Path("caches", case), Path.read_bytes)

@@ -168,7 +168,8 @@ def test_tokens_are_verified_only_when_windows_are_cut_from_them(source, cache, 
         return load(gs.Windows(source, "list", length), folder, columns=None)
 
     expected = windows(8)
-    flip(next(cache.glob("*.tokens")))
+    (tokens,) = cache.glob("tokens-v2-" + "?" * 32)
+    flip(tokens, 0.99)
     with monkeypatch.context() as patch:
         patch.setattr(caching, "checksum", None)
         assert windows(8) == expected

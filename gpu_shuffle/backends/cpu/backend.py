@@ -20,7 +20,9 @@ from gpu_shuffle.backends.cpu import (
     jagged,
     lists,
     memory,
+    mixing,
     packing,
+    tokens,
     values,
 )
 from gpu_shuffle.backends.cpu import runs as run_kernels
@@ -43,6 +45,7 @@ class CpuBackend:
     runs = staticmethod(indices.runs)
     invert = staticmethod(indices.invert)
     permute = staticmethod(indices.permute)
+    mix = staticmethod(mixing.mix)
     sort_runs = staticmethod(run_kernels.sort_runs)
     cut_runs = staticmethod(run_kernels.cut_runs)
     sampler = staticmethod(draws.sampler)
@@ -57,6 +60,7 @@ class CpuBackend:
     batch_offsets = staticmethod(lists.batch_offsets)
     longest = staticmethod(lists.longest)
     repeat = staticmethod(lists.repeat)
+    token_matrix = staticmethod(tokens.token_matrix)
     cast_to_float = staticmethod(values.cast_to_float)
     hash_items = staticmethod(values.hash_items)
     look_up = staticmethod(values.look_up)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.cpu.jit import address, helper, i64, kernel, u32
 from gpu_shuffle.backends.permutation import Permutation
 
-_TILE = 512
+TILE = 512
 
 
 def runs(first: int, length: int, stride: int, count: int) -> NDArray[np.int64]:
@@ -30,9 +30,9 @@ def invert(places: NDArray[Any], index: NDArray[np.int64]) -> bool:
 
 
 def permute(permutation: Permutation, indices: NDArray[np.int64], *, inverse: bool = False) -> None:
-    keys, halves = np.array(permutation.keys, np.uint32), np.empty(2 * _TILE, np.uint32)
+    keys, halves = np.array(permutation.keys, np.uint32), np.empty(2 * TILE, np.uint32)
     shape = permutation.size, permutation.bits, permutation.height
-    if not _permute(address(indices), len(indices), *shape, address(keys), len(keys), inverse, address(halves)):
+    if not permute_at(address(indices), len(indices), *shape, address(keys), len(keys), inverse, address(halves)):
         raise IndexError(f"An index lies outside a permutation of {permutation.size} items.")
 
 
@@ -68,14 +68,14 @@ def _mix(value: int, key: int) -> Any:
 
 
 @kernel
-def _permute(
+def permute_at(
     at: int, count: int, size: int, bits: int, height: int, keys_at: int, rounds: int, inverse: bool, tile: int
 ) -> bool:
-    keys, low, high = u32(keys_at), u32(tile), u32(tile + 4 * _TILE)
+    keys, low, high = u32(keys_at), u32(tile), u32(tile + 4 * TILE)
     drop, rows = uint32(32 - (bits & 31)) & uint32(31), uint32(height)
     done = 0
     while done < count:
-        indices, filled = i64(at + 8 * done), min(_TILE, count - done)
+        indices, filled = i64(at + 8 * done), min(TILE, count - done)
         largest = uint64(0)
         for i in range(filled):
             largest = max(largest, uint64(indices[i]))
@@ -85,7 +85,7 @@ def _permute(
         # The whole tile goes through once. The few that land outside then go again, one at a time.
         first, stop = 0, filled
         while first < filled:
-            x, y = u32(tile + 4 * first), u32(tile + 4 * (_TILE + first))
+            x, y = u32(tile + 4 * first), u32(tile + 4 * (TILE + first))
             for pair in range(0, rounds, 2):
                 if inverse:
                     key0, key1 = keys[rounds - 2 - pair], keys[rounds - 1 - pair]

@@ -110,11 +110,31 @@ def _posix_fadvise(_: Any, descriptor: Any, offset: Any, count: Any, advice: Any
     return types.void(types.int64, types.int64, types.int64, types.int64), emit
 
 
+def _load_word(_: Any, location: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(*arguments, _I64.as_pointer()), align=1)
+
+    return types.uint64(types.int64), emit
+
+
+def _high_product(_: Any, one: Any, other: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), _I64)
+
+    return types.uint64(types.uint64, types.uint64), emit
+
+
 def _leading_zeros(_: Any, value: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.ctlz(*arguments, ir.IntType(1)(0))
 
 
 leading_zeros: Any = intrinsic(_leading_zeros)
+high_product: Any = intrinsic(_high_product)
+"""The upper 64 bits of a product."""
+load_word: Any = intrinsic(_load_word)
+"""64 bits from any address, aligned or not."""
 pread: Any = intrinsic(_pread)
 preadv: Any = intrinsic(_preadv)
 posix_fadvise: Any = intrinsic(_posix_fadvise)

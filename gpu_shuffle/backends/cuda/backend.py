@@ -12,7 +12,18 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from gpu_shuffle.backends.blocks import as_array, fitting_layout
-from gpu_shuffle.backends.cuda import counts, dictionaries, digests, draws, indices, jagged, libraries, lists, values
+from gpu_shuffle.backends.cuda import (
+    counts,
+    dictionaries,
+    digests,
+    draws,
+    indices,
+    jagged,
+    libraries,
+    lists,
+    tokens,
+    values,
+)
 from gpu_shuffle.backends.cuda import rows as row_kernels
 from gpu_shuffle.backends.cuda import runs as run_kernels
 from gpu_shuffle.backends.cuda.host_rows import PinnedRows
@@ -36,6 +47,7 @@ class CudaBackend:
     runs = staticmethod(indices.runs)
     invert = staticmethod(indices.invert)
     permute = staticmethod(indices.permute)
+    mix = staticmethod(indices.mix)
     sort_runs = staticmethod(run_kernels.sort_runs)
     cut_runs = staticmethod(run_kernels.cut_runs)
     sampler = staticmethod(draws.sampler)
@@ -46,6 +58,7 @@ class CudaBackend:
     batch_offsets = staticmethod(lists.batch_offsets)
     longest = staticmethod(lists.longest)
     repeat = staticmethod(lists.repeat)
+    token_matrix = staticmethod(tokens.token_matrix)
     cast_to_float = staticmethod(values.cast_to_float)
     hash_items = staticmethod(values.hash_items)
     look_up = staticmethod(values.look_up)

@@ -25,6 +25,10 @@ def permute(permutation: Permutation, indices: Array, *, inverse: bool = False) 
     launch("permute", len(indices), indices, len(indices), inverse, *network(permutation))
 
 
+def mix(mixture: Array, positions: Array) -> None:
+    launch("mix_rows", len(positions), positions, len(positions), mixture)
+
+
 def network(permutation: Permutation) -> list[int]:
     """The members of a `Network`."""
     pairs = np.array(permutation.keys, np.uint32).view(np.uint64).tolist()

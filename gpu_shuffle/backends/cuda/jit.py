@@ -14,7 +14,17 @@ from gpu_shuffle.rows import Array
 
 OPTIONS = ("--std=c++17",)
 _HELPERS = "jit.cu", "permutation.cu"
-_KERNELS = "digests.cu", "draws.cu", "indices.cu", "lists.cu", "jagged.cu", "rows.cu", "runs.cu", "values.cu"
+_KERNELS = (
+    "digests.cu",
+    "draws.cu",
+    "indices.cu",
+    "lists.cu",
+    "jagged.cu",
+    "rows.cu",
+    "runs.cu",
+    "tokens.cu",
+    "values.cu",
+)
 _BLOCK = 256
 _MAX_BLOCKS = 1 << 14  # Many times what any GPU runs at once. Each thread then takes several elements.
 _MAX_LAYERS = 65535

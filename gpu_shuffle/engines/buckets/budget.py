@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gpu_shuffle.common import host, ranks
 from gpu_shuffle.common.checks import readable_bytes
 from gpu_shuffle.storage.loading import Load
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.tables import Table
 
 BUCKET_INDEX_BYTES = 24
 """For each row of a bucket: its place as stored and as used, and the index that orders it."""
@@ -62,15 +62,15 @@ class Budget:
     def max_bucket_bytes(self) -> int:
         return self.limit // _BUCKET_SHARE
 
-    def bucket_rows(self, table: StoredTable, epoch_rows: int) -> int:
+    def bucket_rows(self, table: Table, epoch_rows: int) -> int:
         row_bytes = _with_overhead(table.row_bytes, BUCKET_INDEX_BYTES)
-        return int(self.bucket_bytes(row_bytes * epoch_rows) * (_LIST_HEADROOM if table.lists else 1) / row_bytes)
+        return int(self.bucket_bytes(row_bytes * epoch_rows) * (_LIST_HEADROOM if table.list_kinds else 1) / row_bytes)
 
-    def mapper_rows(self, table: StoredTable, buckets: int, *, dense: bool) -> int:
+    def mapper_rows(self, table: Table, buckets: int, *, dense: bool) -> int:
         """In a block. Unless the pass is `dense`, the wanted rows of several blocks wait beside it."""
         return _dealt_rows(table, buckets, self._beside_batches // _MAPPER_SHARE // (1 if dense else 2))
 
-    def split_bytes(self, table: StoredTable, buckets: int) -> int:
+    def split_bytes(self, table: Table, buckets: int) -> int:
         """What is read at once of a bucket that is being split. That takes the place of a bucket being read."""
         return int(_dealt_rows(table, buckets, self._beside_batches // _USUAL_BUCKET_SHARE) * (table.row_bytes + 4))
 
@@ -105,10 +105,10 @@ class Budget:
             )
 
 
-def _dealt_rows(table: StoredTable, buckets: int, nbytes: int) -> int:
+def _dealt_rows(table: Table, buckets: int, nbytes: int) -> int:
     """Rows that are being dealt are in memory twice: as read, and sorted by bucket."""
     easy = _EASY_SEGMENT_BYTES * max(_EASY_BUCKETS // 4, buckets) / max(1.0, table.row_bytes)
-    room = nbytes * (_LIST_HEADROOM if table.lists else 1)
+    room = nbytes * (_LIST_HEADROOM if table.list_kinds else 1)
     return max(1, int(min(easy, room / _with_overhead(2 * table.row_bytes, _MAPPER_INDEX_BYTES))))
 
 

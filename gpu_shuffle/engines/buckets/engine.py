@@ -24,11 +24,11 @@ from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.sharing.raw_files import Folder
 from gpu_shuffle.sharing.workspace import Room, Workspace
-from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.concatenated import cache_of
 from gpu_shuffle.storage.loading import Limit, Load
 from gpu_shuffle.storage.map_outputs import MapOutputs
 from gpu_shuffle.storage.stores import Store, UnnamedStore
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.tables import Table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,15 +67,15 @@ class Buckets(ReducingEngine):
         return None if self.memory_limit is None else byte_count("memory_limit", self.memory_limit)
 
 
-class _RunningBuckets(Scheduler[Store]):
+class _RunningBuckets(Scheduler[Store[Table]]):
     def __init__(self, load: Load, settings: Buckets, budget: Budget, spill_dir: Path) -> None:
         super().__init__(load, 1, settings.max_concurrent_epochs)
         self.chunk_bytes = budget.chunk_bytes(load)
-        self._settings, self._budget, self._spill_dir, cache = settings, budget, spill_dir, Cache.of(load)
+        self._settings, self._budget, self._spill_dir, cache = settings, budget, spill_dir, cache_of(load)
         share = budget.host_bytes // (settings.max_concurrent_epochs + (cache is None))
         self._spills = Spills(load.key, Room(share, Folder(spill_dir, "spill_dir")), settings.max_concurrent_epochs)
         table_room = self._spills.room_of(load.sharers if load.is_shared else 1)
-        self._store = cache or UnnamedStore(load, table_room, self._spills.spilled.add)
+        self._store: Store[Table] = cache or UnnamedStore(load, table_room, self._spills.spilled.add)
         if threads := load.backend.gather_threads:
             self.gatherers = self._pool("gather", threads)
 
@@ -96,7 +96,7 @@ class _RunningBuckets(Scheduler[Store]):
             f"{self.load.backend.device}, in buckets of up to {readable_bytes(budget.bucket_bytes(packed))}, with up "
             f"to {epochs} epoch{'s' * (epochs > 1)} in flight.",
             where,
-            *([self._store.explain()] if isinstance(self._store, Cache) else []),
+            *self._store.explain(),
         ]
 
     def usage(self) -> Usage:
@@ -111,9 +111,9 @@ class _RunningBuckets(Scheduler[Store]):
         return replace(self._budget, batch_bytes=rank_plan.sizes(range(1))[0] * self.load.encoder.unpacked_row_bytes)
 
     def _reads_in_place(self, row_bytes: float) -> bool:
-        return isinstance(self._store, Cache) and is_wide(row_bytes, len(self.load.encoder.list_kinds))
+        return self._store.is_cache and is_wide(row_bytes, len(self.load.encoder.list_kinds))
 
-    def _load(self) -> Store:
+    def _load(self) -> Store[Table]:
         try:
             self._store.open(self._stop, Limit(self._budget.limit, self._spill_dir))
         finally:
@@ -124,14 +124,15 @@ class _RunningBuckets(Scheduler[Store]):
         """Refuse at once a limit that no packing could meet. The real sizes are checked as they become known."""
         encoder, rows = self.load.encoder, rank_plan.sizes(range(1))[0]
         least = encoder.guess.row_bytes if encoder.guess_is_complete else 0
-        # Long windows pack to a quarter, but their batches must fit too.
-        least = max(least, sum(slot.width * slot.itemsize for slot in encoder.guess.slots if slot.straight))
+        # Long rows of integers pack to a fraction, but their batches must fit too.
+        straight = sum(slot.width * slot.itemsize for slot in encoder.guess.slots if slot.straight)
+        least = max(least, straight + encoder.computed_row_bytes)
         self._budget.check_batch(rows, rows * (least + BUCKET_INDEX_BYTES))
         with self._lock:
             self._stop.check()
             self._spills.announce(rank_plan)
 
-    def _map(self, loaded: Store, rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
+    def _map(self, loaded: Store[Table], rank_plan: RankPlan, stop: Stop) -> MappedEpoch:
         table, budget, least = loaded.table, self._budget_for(rank_plan), self._settings.num_reducers
         if self._reads_in_place(table.row_bytes):
             cuts = bucket_steps(rank_plan, budget.bucket_rows(table, rank_plan.place(rank_plan.steps)), least)
@@ -148,7 +149,7 @@ class _RunningBuckets(Scheduler[Store]):
         self._spills.retire_with(reader, workspace)
         return MappedEpoch.in_turn(rank_plan, reader.buckets)
 
-    def _complete(self, rank_plan: RankPlan, deal: Deal, workspace: Workspace, stop: Stop, table: StoredTable) -> None:
+    def _complete(self, rank_plan: RankPlan, deal: Deal, workspace: Workspace, stop: Stop, table: Table) -> None:
         """Take tasks of the map pass until this rank and the others have done them all."""
         mapper = Mapper(self.load.host, table, self._budget_for(rank_plan), rank_plan, deal, workspace)
 

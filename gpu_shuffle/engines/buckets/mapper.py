@@ -17,7 +17,7 @@ from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.rows import Block
 from gpu_shuffle.sharing.workspace import Address, Workspace
 from gpu_shuffle.storage.map_outputs import KeyedBlock, write_output
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.tables import Table
 
 PositionsOf: TypeAlias = Callable[[Backend, int, int], tuple[Indices, Indices]]
 """`Plan.positions_of`, for the rows of a table."""
@@ -43,9 +43,7 @@ class Deal(NamedTuple):
     task_rows: int
 
     @classmethod
-    def of(
-        cls, table: StoredTable, rank_plan: RankPlan, budget: Budget, least: int | None, ranks: Sequence[int]
-    ) -> "Deal":
+    def of(cls, table: Table, rank_plan: RankPlan, budget: Budget, least: int | None, ranks: Sequence[int]) -> "Deal":
         rows = rank_plan.place(rank_plan.steps)
         buckets = bucket_count(rank_plan, budget.bucket_rows(table, rows), least)
         dealt_rows, everyones = rows * len(ranks), buckets * len(ranks)
@@ -58,7 +56,7 @@ class Deal(NamedTuple):
         filling = max(output_rows, output_rows * table.num_rows // dealt_rows * (not _is_dense(table, dealt_rows)))
         return cls(ranks, buckets, coarse, filling * -(-table.num_rows // (filling * _MAX_TASKS)))
 
-    def tasks(self, table: StoredTable) -> range:
+    def tasks(self, table: Table) -> range:
         return range(-(-table.num_rows // self.task_rows))
 
     def steps(self, rank_plan: RankPlan) -> Iterator[list[range]]:
@@ -67,7 +65,7 @@ class Deal(NamedTuple):
             yield [range(*(rank_plan.steps * end // self.buckets for end in (i, i + 1))) for i in own]
 
 
-def _is_dense(table: StoredTable, dealt_rows: int) -> bool:
+def _is_dense(table: Table, dealt_rows: int) -> bool:
     return _DENSE * table.num_rows <= dealt_rows <= table.num_rows
 
 
@@ -75,7 +73,7 @@ class Mapper:
     def __init__(
         self,
         host: Backend,
-        table: StoredTable,
+        table: Table,
         budget: Budget,
         rank_plan: RankPlan,
         deal: Deal,
@@ -84,7 +82,7 @@ class Mapper:
     ) -> None:
         """`positions_of` is for a table that has only some of the source's rows."""
         self._host, self._table, self._workspace = host, table, workspace
-        self._positions_of = positions_of or rank_plan.plan.positions_of
+        self._plan, self._positions_of = rank_plan.plan, positions_of
         self._task_rows, self._keys = deal.task_rows, Keys(rank_plan, deal.ranks)
         self._bounds = self._keys.bounds([range(own[0].start, own[-1].stop) for own in deal.steps(rank_plan)])
         rows = budget.mapper_rows(table, deal.buckets * len(deal.ranks), dense=_is_dense(table, self._keys.count))
@@ -106,22 +104,29 @@ class Mapper:
         return [*outputs, write_output(self._host, self._workspace, parts, self._bounds)] if parts else outputs
 
     def _parts(self, rows: range, stop: Stop) -> Iterator[KeyedBlock]:
-        host, first = self._host, rows.start
-        for block in self._table.blocks(host, rows, *self._limits):
-            stop.check()
-            own, keys = self._positions_of(host, first, first + len(block))
-            first += len(block)
-            self._keys.replace_positions(keys)
-            each_once = len(own) == len(block) and bool((own[1:] > own[:-1]).all())
-            if each_once and np.count_nonzero(keys != UNWANTED) >= _DENSE * len(block):
-                del own
-                yield KeyedBlock(block, keys)
-            else:
-                wanted = np.flatnonzero(keys != UNWANTED)
-                own, keys = own[wanted], keys[wanted]
-                for some in _within_limits(host, block, own, *self._limits):
-                    yield KeyedBlock(take(host, block, own[some]), keys[some])
-            del block, keys
+        first = rows.start
+        for block in self._table.blocks(self._host, rows, *self._limits):
+            own = range(first, first := first + len(block))
+            # An order may go through a few rows so often that their positions would not fit in memory.
+            plans = self._plan.cut_for(own, 2 * self._limits[0])
+            for positions_of in [self._positions_of] if self._positions_of else (plan.positions_of for plan in plans):
+                stop.check()
+                yield from self._keyed(block, own, positions_of)
+            del block
+
+    def _keyed(self, block: Block, rows: range, positions_of: PositionsOf) -> Iterator[KeyedBlock]:
+        host = self._host
+        own, keys = positions_of(host, rows.start, rows.stop)
+        self._keys.replace_positions(keys)
+        each_once = len(own) == len(block) and bool((own[1:] > own[:-1]).all())
+        if each_once and np.count_nonzero(keys != UNWANTED) >= _DENSE * len(block):
+            del own
+            yield KeyedBlock(block, keys)
+        else:
+            wanted = np.flatnonzero(keys != UNWANTED)
+            own, keys = own[wanted], keys[wanted]
+            for some in _within_limits(host, block, own, *self._limits):
+                yield KeyedBlock(take(host, block, own[some]), keys[some])
 
 
 def _within_limits(host: Backend, block: Block, rows: Indices, max_rows: int, max_list_bytes: int) -> Iterator[slice]:

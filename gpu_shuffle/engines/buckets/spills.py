@@ -13,7 +13,7 @@ from gpu_shuffle.engines.buckets.mapper import Deal
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.sharing import rendezvous
 from gpu_shuffle.sharing.workspace import Room, Terms, Workspace
-from gpu_shuffle.storage.tables import StoredTable
+from gpu_shuffle.storage.tables import Table
 
 _SPLIT_SHARE = 16
 
@@ -50,7 +50,7 @@ class Spills:
             self._names = {(key, rank_plan.rank): rendezvous.announce(key, rank_plan.rank)}
 
     def for_pass(
-        self, table: StoredTable, rank_plan: RankPlan, deal_for: Callable[[list[int]], Deal], stop: Stop
+        self, table: Table, rank_plan: RankPlan, deal_for: Callable[[list[int]], Deal], stop: Stop
     ) -> Workspace:
         """That of a map pass which serves this rank and is under way or done, or else a new one."""
         rank, world_size, group = rank_plan.rank, rank_plan.schedule.batching.world_size, self._group_key(rank_plan)

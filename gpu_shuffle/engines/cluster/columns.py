@@ -80,10 +80,10 @@ def _run(
 
 
 def _is_in_this_process(scan: Scan) -> bool:
-    first = scan.fragments[0]
-    if first.is_made_here:
-        return True
-    return first.key is None if isinstance(first, DaskSlice) else scan.identity is None
+    return any(
+        one.is_made_here or (one.key is None if isinstance(one, DaskSlice) else scan.identity is None)
+        for one in scan.fragments
+    )
 
 
 def _holds_a_workers_thread() -> bool:

@@ -10,7 +10,7 @@ import threading
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from gpu_shuffle.engines.cluster.spread import Placed, Spread
 from gpu_shuffle.engines.reducers import bucket_count, even_cuts, reduce_bucket
 from gpu_shuffle.engines.scheduler import MappedEpoch
 from gpu_shuffle.orders.rank_plan import RankPlan
-from gpu_shuffle.rows import Block, Lists
+from gpu_shuffle.rows import Block
 from gpu_shuffle.rows.layout import common_layout
 from gpu_shuffle.storage.loading import Load
 
@@ -158,12 +158,6 @@ class Fetcher:
                 blocks.append(Block.from_arrays(shard.result.layout, here, self._warnings))
                 places.append(own_places)
             joined = np.concatenate(places, out=backend.host_empty(4 * sum(map(len, places))).view(np.uint32))
-            return reduce_bucket(backend, epoch.rank_plan, steps, self._joined(blocks), backend.upload(joined))
-
-    def _joined(self, blocks: list[Block]) -> Block:
-        """In the whole data's layout, which the shards that gave these rows may not have needed."""
-        backend = self._load.backend
-        lists = tuple(Lists(values[:0], offsets[:1]) for values, offsets in blocks[0].lists)
-        words = backend.empty((0, self._layout.words), np.uint64)
-        blocks.append(replace(blocks[0], layout=self._layout, words=words, lists=lists))
-        return concatenate(backend, blocks, briefly=True)
+            # In the whole data's layout, which the shards that gave these rows may not have needed.
+            block = concatenate(backend, blocks, layout=self._layout, briefly=True)
+            return reduce_bucket(backend, epoch.rank_plan, steps, block, backend.upload(joined))

@@ -28,6 +28,10 @@ class SourceRows:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def bounds(self) -> list[tuple[int, int]]:
+        return [(run.start, run.stop) for run in self.runs]
+
     def positions_of(
         self, plan: Plan, host: Backend, first: int, stop: int
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -49,6 +53,11 @@ class Part(NamedTuple):
     rows: SourceRows
     home: str | None
     """The worker that holds them, if they are partitions of a Dask frame."""
+
+    def after(self, fragments: int, rows: int) -> "Part":
+        """In a scan that has so many more before its own."""
+        runs = [range(rows + start, rows + stop) for start, stop in self.rows.bounds]
+        return Part([fragments + index for index in self.fragments], SourceRows(runs), self.home)
 
 
 def cut_parts(

@@ -23,7 +23,7 @@ from gpu_shuffle.engines.cluster.worker.loading import load_shard
 from gpu_shuffle.engines.scheduler import MappedEpoch, ReducingEngine, Scheduler
 from gpu_shuffle.orders.rank_plan import RankPlan
 from gpu_shuffle.sources.scan import Scan
-from gpu_shuffle.storage.cache import Cache
+from gpu_shuffle.storage.concatenated import cache_of
 from gpu_shuffle.storage.loading import Load
 
 _AHEAD = 2  # Buckets on their way or waiting, beside the one in use.
@@ -37,7 +37,7 @@ class RunningCluster(Scheduler[Fetcher]):
     def __init__(self, load: Load, settings: ReducingEngine, client: Any) -> None:
         super().__init__(load, _AHEAD, settings.max_concurrent_epochs)
         self._settings, self._client, self._held = settings, client, ExitStack()
-        self._cache_dir = load.cache_dir if Cache.of(load) else None
+        self._cache_dir = load.cache_dir if cache_of(load) else None
         self._shards: Spread | None = None
 
     def start(self) -> Future[Fetcher]:

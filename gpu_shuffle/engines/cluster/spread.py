@@ -80,10 +80,7 @@ class Spread:
     def __init__(self, cluster: ClusterClient, scan: Scan, job: Job, stop: Stop) -> None:
         self._cluster, self._scan, self._job, self._stop = cluster, scan, job, stop
         self.num_workers = len(cluster.await_workers(stop))
-        rows = [fragment.num_rows for fragment in scan.fragments]
-        sizes = [fragment.num_rows * fragment.row_bytes(job.types) for fragment in scan.fragments]
-        made_here = scan.fragments[0].is_made_here
-        self._parts = cut_parts(rows, sizes, self._homes(), self.num_workers, job.nbytes, made_here=made_here)
+        self._parts, self._identities = self._cut()
         self._rows_names = list(map(self._name_rows, self._parts))
         self._placed: dict[int, Placed] = {}
         self._finished: list[Placed] | None = None
@@ -142,6 +139,23 @@ class Spread:
         for one in placed.values():
             one.remote.release()
 
+    def _cut(self) -> tuple[list[Part], list[str | None]]:
+        """With what identifies the rows of each in a cache. There, no part has rows of two sources of a concat."""
+        scan, job, homes = self._scan, self._job, self._homes()
+        sizes = [fragment.num_rows * fragment.row_bytes(job.types) for fragment in scan.fragments]
+        parts, identities, first, first_row = [], [], 0, 0
+        for member in scan.by_member(job.types) if job.cache else [scan]:
+            own, rows = slice(first, first + len(member.fragments)), [one.num_rows for one in member.fragments]
+            nbytes, made_here = (
+                int(job.nbytes * sum(sizes[own]) / sum(sizes)),
+                any(one.is_made_here for one in member.fragments),
+            )
+            for part in cut_parts(rows, sizes[own], homes[own], self.num_workers, nbytes, made_here=made_here):
+                parts.append(part.after(first, first_row))
+                identities.append(member.identity and digest(member.identity, part.rows.bounds))
+            first, first_row = own.stop, first_row + member.num_rows
+        return parts, identities
+
     def _homes(self) -> list[str | None]:
         keys = [one.key if isinstance(one, DaskSlice) else None for one in self._scan.fragments]
         known, client = list(set(filter(None, keys))), self._cluster.client
@@ -151,7 +165,7 @@ class Spread:
     def _name_rows(self, part: Part) -> str:
         # With no identity, only equal bytes show that another rank has the same rows.
         source = self._scan.identity or digest_bytes(pickled(self._fragments(part)))
-        return digest(source, [(run.start, run.stop) for run in part.rows.runs])
+        return digest(source, part.rows.bounds)
 
     def _fragments(self, part: Part) -> list[Fragment]:
         return [self._scan.fragments[index].for_workers(self._job.types) for index in part.fragments]
@@ -191,7 +205,7 @@ class Spread:
         """By its prefix, the key and worker of each task that other ranks began; and who has each part cached."""
         cluster, (folder, fingerprint) = self._cluster, self._job.cache or (None, None)
         cluster.call(lambda: cluster.client.run(plugin.install, workers=list(live)), live, self._stop)
-        keys = [rows_key(replace(self._scan, identity=name), fingerprint) or "" for name in self._rows_names]
+        keys = [rows_key(replace(self._scan, identity=name), fingerprint) or "" for name in self._identities]
         request = messages.FindTasks(folder, keys if folder else [])
         found = {worker: items_of(one) for worker, one in cluster.ask(dict.fromkeys(live, request), self._stop).items()}
         running = {
@@ -206,7 +220,7 @@ class Spread:
     def _supplier(self, parts: Sequence[Placed]) -> Callable[[], None]:
         """Fragments can hold rows, so they go past the scheduler, from the first rank that finds a task waiting."""
         due, began = dict.fromkeys(keys_of(parts), 0.0), time.monotonic()
-        names = {one.key: self._scan.identity and name for one, name in zip(parts, self._rows_names, strict=True)}
+        names = dict(zip(keys_of(parts), self._identities, strict=True))
 
         def needs(some: Sequence[Placed], *, offers: bool = False) -> list[tuple[Placed, int]]:
             return self.ask(some, lambda _, keys: messages.FindUnsupplied(keys, offers), self._stop) if some else []
@@ -220,7 +234,7 @@ class Spread:
                 if need == Need.NOT_RUNNING and now - began > self._job.start_seconds and not one.remote.done():
                     raise TimeoutError(f"the worker {one.worker} has had no free thread for {now - began:.0f} s")
                 if need == Need.WAITING and needs([one], offers=True)[0][1] == Need.WAITING:
-                    scan = replace(self._scan, fragments=self._fragments(one.part), identity=names[one.key])
+                    scan = replace(self._scan, fragments=self._fragments(one.part), identity=names[one.key], members=())
                     request = messages.Supply(one.key, pickled((scan, one.part.rows)))
                     items_of(self._cluster.ask({one.worker: request}, self._stop)[one.worker])
 

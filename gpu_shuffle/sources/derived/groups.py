@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,6 +19,7 @@ from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import from_arrow, offsets_of
+from gpu_shuffle.sources.derived.memos import Memo
 from gpu_shuffle.sources.derived.partitioning import PartitionedRows
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, Types, WantedTypes, numbered
 from gpu_shuffle.sources.frames.in_memory import TableSlice
@@ -44,21 +46,16 @@ class _Group(Source):
 
     def __init__(self, source: Any, by: str, sort: str | None) -> None:
         self._source, self._by, self._sort = source, by, sort
-        self._latest: tuple[object, _Groups] | None = None
+        self._latest = Memo[_Groups]()
 
     def __repr__(self) -> str:
         return f"groups by {self._by!r}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}
-
     def open(self, cache_dir: Path | None = None) -> Scan:
         scan, by = open_source(self._source, cache_dir), self._by
         identity = scan.identity and digest("group", scan.identity, by, self._sort)
-        if not (identity and (latest := self._latest) and latest[0] == (identity, cache_dir)):
-            latest = (identity, cache_dir), _Groups.of(scan, by, self._sort, cache_dir)
-            self._latest = latest if identity else None
-        groups, description = latest[1], f"the groups by {by!r} of {scan.description}"
+        groups = self._latest.get(identity, cache_dir, partial(_Groups.of, scan, by, self._sort, cache_dir))
+        description = f"the groups by {by!r} of {scan.description}"
         key = pa.schema({by: groups.keys.type})
         return _GroupedScan(
             description,

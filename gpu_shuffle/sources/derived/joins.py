@@ -148,15 +148,17 @@ class _Join(Source):
                 f"{self.on!r} too. Rename that; to join on two columns, write one key that combines them."
             )
         table = JoinedTable(*self._keyed_rows(scan, on_type, right), self.on, on_type, sides)
+        identity = scan.identity and table_identity and digest("join", scan.identity, table_identity, *self._on)
         return _JoinedScan(
             f"{scan.description} joined with {right.description}",
             tuple(dict.fromkeys([*scan.names, *(name for name in right.names if name != self.table_on)])),
             [*scan.schemas, *right.schemas],
             [_JoinedRows(fragment, table) for fragment in scan.fragments],
-            scan.identity and table_identity and digest("join", scan.identity, table_identity, *self._on),
+            identity,
             **{name: getattr(scan, name) for name in ("filters", "on_gpu", "shared", "splits")},
             numbers_in_text={**right.numbers_in_text, **scan.numbers_in_text},
             joins=(*scan.joins, table),
+            members=scan.members_after(identity),
             source=scan.without_rows(),
             table=right.without_rows(),
             sides=sides,
@@ -210,6 +212,7 @@ class _JoinedRows(Fragment):
         self._rows, self._table = rows, table
         self.stored_rows, self.where, self.first_row = rows.stored_rows, rows.where, rows.first_row
         self.selection, self.num_rows, self.is_made_here = rows.selection, rows.num_rows, rows.is_made_here
+        self.member = rows.member
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         return (piece for _, piece in self.read_numbered(dict.fromkeys(names), max_rows))
@@ -239,7 +242,7 @@ class _JoinedRows(Fragment):
     def narrowed(self, names: Collection[str]) -> Fragment:
         if any(map(self._table.has, names)):
             return self
-        return self._rows.replace(selection=self.selection, num_rows=self.num_rows).narrowed(names)
+        return self._rows.replace(member=self.member, selection=self.selection, num_rows=self.num_rows).narrowed(names)
 
     def for_workers(self, types: WantedTypes) -> Fragment:
         return self.replace(_rows=self._rows.for_workers(self._own(types)))

@@ -125,6 +125,7 @@ class _Split(Source):
             splits=(*scan.splits, settings),
             fragments=fragments,
             identity=identity,
+            members=scan.members_after(identity),
         )
 
     def _chooser(self, scan: Scan) -> tuple[tuple[int | str, ...], _Chooser]:

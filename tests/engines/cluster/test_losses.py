@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed.comm import tcp
-from distributed.core import Status
 
 import gpu_shuffle as gs
 from gpu_shuffle.common.threads import Stop
@@ -42,27 +41,17 @@ asyncio.run(serve())
 
 @pytest.fixture(scope="module")
 def _doomed():
-    with support.local_cluster(2) as client:
+    # That long after a death the cluster closes the nanny, should its worker happen to be down again.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}), support.local_cluster(2) as client:
         yield client
 
 
 @pytest.fixture
 def client(_doomed):
     """Its nannies replace the workers that a test kills."""
-    wait_for_replacements(_doomed)
+    _doomed.wait_for_workers(2, timeout=support.PATIENCE)
     yield _doomed
     support.wait_until_empty(_doomed)
-
-
-def wait_for_replacements(client):
-    """A worker reports to the scheduler before its nanny has seen it start, and must not be killed in between."""
-
-    def are_replaced():
-        processes = [nanny.process for nanny in client.local.workers.values()]
-        running = {one.worker_address for one in processes if one.status == Status.running and one.is_alive()}
-        return len(running) == len(processes) and running == set(client.nthreads())
-
-    support.wait_until(are_replaced)
 
 
 def patience(time):
@@ -164,7 +153,7 @@ def test_a_frame_that_comes_out_differently_after_a_loss_is_an_error(client, tmp
         support.wait_until(lambda: dead not in client.nthreads())
         with pytest.raises(RuntimeError, match=r"came out differently.*to_parquet"):
             list(loader)
-    wait_for_replacements(client)
+    client.wait_for_workers(2, timeout=support.PATIENCE)
     frame.to_parquet(tmp_path, write_index=False)
     with gs.Loader(tmp_path, 32, engine=gs.Cluster(client), device="cpu") as loader:
         loader.start()

@@ -1,15 +1,22 @@
 import os
 import pickle
+from functools import partial
+from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 import gpu_shuffle as gs
 from gpu_shuffle.rows.layout import Slot, layout_of
-from gpu_shuffle.sources.derived import windows
 from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.tokens import building, rows
 from tests.sources.text.reading import save, values, word_tokenizer
+from tests.support import data
+from tests.support.corpora import RANGES, documents
+from tests.support.events import in_order
 
 
 def cut(tokens, length):
@@ -18,6 +25,12 @@ def cut(tokens, length):
         "input": [tokens[i : i + length] for i in starts],
         "target": [tokens[i + 1 : i + length + 1] for i in starts],
     }
+
+
+def flip(byte, path):
+    stored = bytearray(path.read_bytes())
+    stored[byte] ^= 1
+    path.write_bytes(stored)
 
 
 class Counting:
@@ -31,7 +44,7 @@ class Counting:
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 9])
 def test_rows_are_joined_and_cut_whatever_the_fragments(monkeypatch, length):
-    monkeypatch.setattr(windows, "_FRAGMENT_TOKENS", 4)
+    monkeypatch.setattr(rows, "_FRAGMENT_TOKENS", 4)
     lists = pa.table({"ids": pa.array([[9], [1, 2, 3], None, [], [4, -5, 6]], pa.list_(pa.int8()))})[1:]
     found = values(gs.Windows(lists, "ids", length, separator=300), piece_bytes=40)
     assert found == cut([1, 2, 3, 300, 300, 300, 4, -5, 6, 300], length)
@@ -49,11 +62,11 @@ def test_a_tokenizers_truncation_loses_no_text(tmp_path):
     assert values(source) == cut([3, 4, 5, 2, 6, 3, 2], 3)
 
 
-def test_a_pickled_fragment_carries_only_its_own_tokens(monkeypatch):
-    monkeypatch.setattr(windows, "_FRAGMENT_TOKENS", 1000)
+def test_a_fragment_for_a_worker_carries_only_its_own_tokens(monkeypatch):
+    monkeypatch.setattr(rows, "_FRAGMENT_TOKENS", 1000)
     descriptors = len(os.listdir("/dev/fd"))
     scan = open_source(gs.Windows(pa.table({"id": range(10_001)}), "id", 500))
-    sent = pickle.dumps(scan.fragments[3])
+    sent = pickle.dumps(scan.fragments[3].for_workers({"target": None}))
     del scan
     assert len(os.listdir("/dev/fd")) <= descriptors
     assert len(sent) < 9000
@@ -85,12 +98,11 @@ def test_nothing_is_kept_without_a_fingerprint(tmp_path):
     assert not list(tmp_path.glob("*tokens*"))
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[::-1])])
+@pytest.mark.parametrize("damage", [Path.unlink, partial(flip, 0), partial(flip, 4)])
 def test_damaged_tokens_are_made_again(tmp_path, damage):
     path = save(tmp_path, "abcde\n", "a.txt")
     open_source(gs.Windows(path, "text", 2, tokenizer=Counting("v1")), tmp_path)
-    (tokens,) = tmp_path.glob("*.tokens")
-    assert tokens.read_bytes() == b"".join(letter.to_bytes(8, "little") for letter in b"abcde")
+    (tokens,) = tmp_path.glob("tokens-v2-" + "?" * 32)
     damage(tokens)
     assert values(gs.Windows(path, "text", 2, tokenizer=Counting("v1")), cache_dir=tmp_path) == cut(list(b"abcde"), 2)
 
@@ -101,7 +113,6 @@ def test_damaged_tokens_are_made_again(tmp_path, damage):
         ("ids", 3, {}, "has 3 tokens, and one window of length 3 needs 4"),
         ("ids", 0, {}, "length must be at least 1"),
         ("ids", 1, {"separator": "\n"}, "token's id"),
-        ("ids", 1, {"tokenizer": str.encode}, "Leave tokenizer= out"),
         ("text", 1, {}, "Pass tokenizer="),
         ("txt", 1, {}, "Did you mean 'text'"),
         ("floats", 1, {}, "Name another column"),
@@ -120,7 +131,7 @@ def test_long_windows_take_no_more_bytes_a_token_than_short_ones(device, length)
     with gs.Loader(source, 1, order=gs.Sequential(), device=device, engine=gs.Resident()) as loader:
         _, batch = loader
         assert batch["target"].tolist() == [[i % 50_000 for i in range(length + 1, 2 * length + 1)]]
-        assert loader.stats()["bytes_held"] < 4.01 * 2 * length
+        assert loader.stats()["bytes_held"] < 2.02 * 2 * length
         assert batch["target"].untyped_storage().nbytes() <= 2 * 16 * length
 
 
@@ -133,3 +144,56 @@ def test_a_limit_that_the_batches_of_long_windows_would_pass_is_refused():
     source = gs.Windows(pa.table({"id": np.arange(100_001) % 100}), "id", 100_000)
     with pytest.raises(ValueError, match="need at least 9,600,150 bytes"):
         list(gs.Loader(source, 1, device="cpu", engine=gs.Buckets(memory_limit="4MB")))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_positions_and_segments_start_again_in_each_document_and_window(monkeypatch, device, engine, seed):
+    monkeypatch.setattr(building, "_LEAST_BYTES", 300)
+    monkeypatch.setattr(rows, "_FRAGMENT_TOKENS", 70)
+    rng, length, separator = np.random.default_rng(seed), [1, 2, 7, 16, 33, 600][seed], [None, 5][seed % 2]
+    stored = documents(rng, 80, 30, *RANGES[seed])
+    whole = [[*document, separator] if separator else document for document in stored]
+    owners = [number for number, document in enumerate(whole) for _ in document]
+    expected = cut([token for document in whole for token in document], length)
+    runs = [[len(list(run)) for _, run in groupby(window)] for window in cut(owners, length)["input"]]
+    expected["_position"] = [[place for size in sizes for place in range(size)] for sizes in runs]
+    expected["_segment"] = [[number for number, size in enumerate(sizes, 1) for _ in range(size)] for sizes in runs]
+
+    source = gs.Windows(pa.table({"ids": stored}), "ids", length, separator=separator)
+    assert in_order(source, list(expected), device=device, engine=engine) == expected == values(source, list(expected))
+    assert in_order(source, device=device, engine=engine) == {name: expected[name] for name in ("input", "target")}
+
+
+@pytest.mark.parametrize(("words", "most"), [(256, 1.1), (50_000, 2.1), (128_256, 2.2)])
+@pytest.mark.parametrize("kind", [gs.Windows, gs.Packs])
+def test_a_token_is_stored_once_in_the_bits_that_it_needs(tmp_path, kind, words, most):
+    stored = documents(np.random.default_rng(0), 2000, 250, 0, words - 1)
+    count, source = sum(map(len, stored)), kind(data.write(tmp_path / "ids", {"ids": stored}), "ids", 1024)
+    columns = ["input", "target", *(["_position", "_segment"] if kind is gs.Windows else ["position", "segment"])]
+    with gs.Loader(source, 64, columns=columns, cache_dir=tmp_path, device="cpu") as loader:
+        assert len(list(loader)) == len(loader)
+        assert loader.stats()["bytes_held"] < most * count
+    assert sum(path.stat().st_size for path in tmp_path.glob("tokens-*")) < most * count
+
+
+def test_any_spec_takes_a_windows_columns(device):
+    source = gs.Windows(pa.table({"id": range(300, 331)}), "id", 3)
+    expected = cut(list(range(300, 331)), 3)
+    columns = {
+        "narrow": gs.Column("input", dtype="int16"),
+        "floats": gs.Column("target", dtype="float32"),
+        "ragged": gs.Ragged("target"),
+        "row": "_row",
+        "both": gs.Stack(["input", "target"], dtype="int32"),
+    }
+    assert in_order(source, columns, device=device) == {
+        "narrow": expected["input"],
+        "floats": expected["target"],
+        "ragged": expected["target"],
+        "row": list(range(10)),
+        "both": [one + other for one, other in zip(*expected.values(), strict=True)],
+    }
+    with gs.Loader(source, 2, columns=columns, device=device) as loader:
+        assert next(iter(loader))["narrow"].dtype == torch.int16
+    with pytest.raises(ValueError, match="which uint8 cannot hold"):
+        in_order(source, {"input": gs.Column("input", dtype="uint8")}, device=device)

@@ -115,7 +115,9 @@ class RowsInMemory(StoredRows):
 
 
 class RowsOnDisk(StoredRows):
-    def __init__(self, host: Backend, store: Store, memory_bytes: Callable[[], int], folder: Folder) -> None:
+    def __init__(
+        self, host: Backend, store: Store[StoredTable], memory_bytes: Callable[[], int], folder: Folder
+    ) -> None:
         """A deal works within `memory_bytes`, and writes to `folder`."""
         self._host, self._store, self._folder, table = host, store, folder, store.table
         self._memory_bytes, self._is_wide = memory_bytes, is_wide(table.row_bytes, len(table.lists))

@@ -35,14 +35,16 @@ _STOP_CHECK_SECONDS = 0.05
 def load_shard(encoder: RowEncoder, for_gpu: bool, cache_dir: Path | None, task: PartTask) -> Summary:
     backend = task.open_backend(wants_gpu=for_gpu)
     scan = task.scan
-    if scan.identity and not isinstance(scan.fragments[0], PartitionRows):  # Else it is a frame already.
+    if scan.identity and not any(
+        isinstance(one, PartitionRows) for one in scan.fragments
+    ):  # Else it is a frame already.
         scan = replace(scan, fragments=as_partitions(scan.fragments, encoder.types, backend))
     # With no identity it is built alone, and no other process is looked for.
     load = Load(
         replace(scan, identity=scan.identity if cache_dir else None),
         encoder,
         backend,
-        cache_dir and make_folder("cache_dir", cache_dir),
+        make_folder("cache_dir", cache_dir) if cache_dir and scan.identity else None,
     )
     with _in_turn(task):
         try:
