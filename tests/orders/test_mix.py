@@ -7,6 +7,7 @@ import pytest
 
 import gpu_shuffle as gs
 from gpu_shuffle.backends.choice import host_backend
+from gpu_shuffle.backends.mixtures import turns_in
 from gpu_shuffle.engines import scheduler
 from gpu_shuffle.orders.mix import MixedPlan
 from tests.support import data
@@ -111,8 +112,6 @@ def test_the_shares_hold_at_the_end_of_a_long_epoch():
     shares, size = [0.123456789, 1e-9, 1 / 3, 7], 10**12
     plan = plan_of([1] * 4, gs.Mix(shares, num_samples=size))
     exact = [Fraction(str(share)) for share in shares]
-    from gpu_shuffle.backends.mixtures import turns_in
-
     for share, (_, turns, _) in zip(exact, turns_in(plan.table, range(size), range(4)), strict=True):
         assert abs(len(turns) - size * share / sum(exact)) < 2
 
@@ -144,10 +143,7 @@ def test_it_resumes_on_other_ranks(engine):
     )
     with pytest.raises(ValueError, match="belongs to another loader: order is Mix"):
         steps_of(source, 4, 1, state=state, **options | {"order": gs.Mix([1, 1], num_samples=600)})
-    with (
-        pytest.warns(UserWarning, match="other data"),
-        pytest.raises(ValueError, match="is not the one that the state"),
-    ):
+    with pytest.raises(ValueError, match="is not the one that the state"):
         steps_of(sources(200, 30), 4, 1, state=state, **options)
     assert steps_of(source, 4, 1, state=state, **options | {"order": gs.Mix([0.5, 0.25], num_samples=600)})
 

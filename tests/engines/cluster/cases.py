@@ -48,12 +48,12 @@ def cases(folder):
     packs = gs.Packs(parquet, ["tokens", "small"], 8, separator=0, train_on="tokens", too_long="split")
     corpora = gs.concat({"windows": gs.Windows(parquet, "tokens", 8), "packs": packs})
     tables = gs.concat([gs.split(parquet, [0.5, 0.5])[0], folder / "bare", data.mixed_table(30), joined])
-    numbered = {"columns": mixed["columns"] | {"row": "_row", "source": "_source"}}
+    stored = {key: spec for key, spec in mixed["columns"].items() if spec != "_row"} | {"source": "_source"}
     return {
         "packs": (packs, {}),
         "mixed tokens": (corpora, {"columns": ["input", "target", "_source"], "order": gs.Mix([1, 2])}),
-        "concat": (tables, numbered),
-        "mix": (gs.split(tables, [0.9, 0.1])[0], {**mixed, "order": gs.Mix([1, 2, 3, 0], num_samples=700)}),
+        "concat": (tables, mixed),
+        "mix": (gs.split(tables, [0.9, 0.1])[0], {"columns": stored, "order": gs.Mix([1, 2, 3, 0], num_samples=700)}),
         "join": (joined, {"columns": {"sparse": sparse, "dense": gs.Stack(["key", "rank"], fill=0)}}),
         "join, by its columns": (joined, {"columns": {"sparse": sparse}, "order": gs.Stratified("rank")}),
         "group": (gs.split(groups, [0.6, 0.4])[0], {"columns": history, "order": gs.ByLength("ranks")}),

@@ -13,7 +13,8 @@ from tests.support.corpora import documents
 from tests.support.events import epoch, in_order
 
 TABLE = data.mixed_table(300)
-NUMBERED = data.mixed_columns() | {"row": "_row"}
+NUMBERED = data.mixed_columns()
+STORED = {key: spec for key, spec in NUMBERED.items() if spec != "_row"}
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def entries(cache):
 
 
 @pytest.mark.parametrize("cached", [False, True])
-@pytest.mark.parametrize("columns", [data.mixed_columns(), NUMBERED], ids=["stored", "numbered"])
+@pytest.mark.parametrize("columns", [STORED, NUMBERED], ids=["stored", "numbered"])
 def test_it_gives_the_batches_of_one_table(parts, cache, device, engine, cached, columns):
     found = epoch(gs.concat(parts), columns, device=device, engine=engine, cache_dir=cache if cached else None)
     assert found == epoch(TABLE, columns)
@@ -43,7 +44,7 @@ def test_it_gives_the_batches_of_one_table(parts, cache, device, engine, cached,
 )
 def test_every_order_takes_it(parts, cache, engine, order):
     table = TABLE.append_column("_source", pa.array([0] * 100 + [1] * 30 + [2] * 170))
-    columns = data.mixed_columns() | {"source": "_source"}
+    columns = STORED | {"source": "_source"}
     assert epoch(gs.concat(parts), columns, order=order, engine=engine, cache_dir=cache) == epoch(
         table, columns, order=order
     )
@@ -123,7 +124,7 @@ def test_windows_and_packs_go_together_and_stay_narrow(device, engine):
 
 
 def test_changing_the_mix_rebuilds_nothing(parts, cache, engine, decodes):
-    columns = data.mixed_columns() | {"source": "_source"}
+    columns = STORED | {"source": "_source"}
 
     def load(names, shares, **options):
         return epoch(gs.concat({name: parts[name] for name in names}), columns, order=gs.Mix(shares), **options)
@@ -134,7 +135,7 @@ def test_changing_the_mix_rebuilds_nothing(parts, cache, engine, decodes):
     before = entries(cache)
     assert len(before) == 3
     assert [load(*change, cache_dir=cache, engine=engine) for change in changes] == expected
-    epoch(parts["a"], data.mixed_columns(), cache_dir=cache)
+    epoch(parts["a"], STORED, cache_dir=cache)
     assert entries(cache) == before
 
 
