@@ -1,9 +1,14 @@
 """What the benchmarks share: their data, and how figures are summed up."""
 
+import argparse
+import math
 import os
 import statistics
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpu_shuffle.cli.workloads import WORKLOADS, generate
 from gpu_shuffle.common import host
@@ -30,3 +35,38 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "an unknown CPU")
     return f"{host.cores()} cores of {model}"
+
+
+def medians(contenders: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, run in contenders.items():
+            time.sleep(0.3)  # torch's threads spin for a while after their work.
+            began = time.perf_counter()
+            result = run()
+            seconds[name].append(time.perf_counter() - began)
+            del result
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def report(what: str, value: float, *, least: float = 0, most: float = math.inf) -> None:
+    target = f"at least {least}" if least else f"at most {most}"
+    print(f"{what}: {value:.2f} (the target, {target}, is {'met' if least <= value <= most else 'MISSED'})", flush=True)
+
+
+def check(name: str, same: bool) -> None:
+    if not same:
+        raise AssertionError(f"{name} gave the wrong values.")
+
+
+def run_named(description: str, *functions: Callable[[Path, int], None]) -> None:
+    """Those that the command line names. Each takes a temporary folder, and a number of repeats."""
+    benchmarks = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    print(machine())
+    for name in arguments.names or benchmarks:
+        with tempfile.TemporaryDirectory() as folder:
+            benchmarks[name](Path(folder), arguments.repeats)

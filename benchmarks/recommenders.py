@@ -5,11 +5,8 @@
 Times are medians of interleaved runs on the CPU. Each contender's values are checked once before it is timed.
 """
 
-import argparse
-import math
 import multiprocessing
 import statistics
-import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -26,35 +23,13 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import gpu_shuffle as gs
-from benchmarks.common import machine
+from benchmarks.common import check, medians, report, run_named
 
 ROWS = 2_000_000
 IDS = {f"id_{i}": int(high) for i, high in enumerate(np.geomspace(4, 10_000_000, 26))}
 DENSE = [f"dense_{i}" for i in range(13)]
 MULTI_HOT = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
 """The list lengths of MLPerf's DLRMv2."""
-
-
-def medians(contenders: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, run in contenders.items():
-            time.sleep(0.3)  # torch's threads spin for a while after their work.
-            began = time.perf_counter()
-            result = run()
-            seconds[name].append(time.perf_counter() - began)
-            del result
-    return {name: statistics.median(times) for name, times in seconds.items()}
-
-
-def report(what: str, value: float, *, least: float = 0, most: float = math.inf) -> None:
-    target = f"at least {least}" if least else f"at most {most}"
-    print(f"{what}: {value:.2f} (the target, {target}, is {'met' if least <= value <= most else 'MISSED'})", flush=True)
-
-
-def check(name: str, same: bool) -> None:
-    if not same:
-        raise AssertionError(f"{name} gave the wrong values.")
 
 
 def skewed(rng: np.random.Generator, high: int, count: int) -> np.ndarray:
@@ -286,17 +261,5 @@ def encoder(folder: Path, repeats: int) -> None:
         report(f"Loading 5M {kind}, and one request: seconds", medians({"": first_request}, repeats)[""], most=2)
 
 
-def main() -> None:
-    benchmarks = {function.__name__: function for function in (jagged, vocabularies, join, group, encoder)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
-    parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    print(machine())
-    for name in arguments.names or benchmarks:
-        with tempfile.TemporaryDirectory() as folder:
-            benchmarks[name](Path(folder), arguments.repeats)
-
-
 if __name__ == "__main__":
-    main()
+    run_named(__doc__, jagged, vocabularies, join, group, encoder)

@@ -22,6 +22,7 @@ PUBLIC = (
 )
 NEED_NEWER_VERSIONS = [
     "tests/test_docs.py::test_examples_run[distributed.md]",  # Its transformers needs a newer tokenizers.
+    "tests/test_docs.py::test_examples_run[language-models.md]",
     "tests/compat/test_datasets.py::test_frames_keep_types_and_nulls_and_are_writable",  # It expects pandas 3's "str".
 ]
 

@@ -1,6 +1,7 @@
 """Writing small text files, and reading sources back without a loader."""
 
 import pyarrow as pa
+import pytest
 
 from gpu_shuffle.sources.opening import open_source
 
@@ -24,6 +25,7 @@ def values(source, names=None, **options):
 
 def word_tokenizer(words=("a", "b", "c", "d")):
     """A Hugging Face tokenizer in which [PAD] is 1, [END] is 2 and follows each text, and `words` count from 3."""
+    pytest.importorskip("tokenizers")
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     ids = {word: index for index, word in enumerate(["[UNK]", "[PAD]", "[END]", *words])}

@@ -26,13 +26,34 @@ def some_shakespeare(shared, tmp_path):
     return path
 
 
-def test_translation_learns_from_every_pair_on_two_ranks(shared):
-    pytest.importorskip("tokenizers")
+@pytest.fixture
+def torchrun():
     import torch
 
     if torch.cuda.device_count() == 1:
         pytest.skip("two ranks need two GPUs, or none")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def test_the_chat_model_learns_and_resumes_on_other_ranks(shared, torchrun, tmp_path):
+    def losses(launcher, folder, *options):
+        output = run(*launcher, EXAMPLES / "chat_model.py", tmp_path / folder, "--steps=100", *options)
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): ([\d.]+) bits", output)}
+
+    unbroken = losses([], "unbroken")
+    resumed = (
+        losses(torchrun, "resumed", "--stop-at=30")
+        | losses([], "resumed", "--stop-at=120")
+        | losses(torchrun, "resumed")
+    )
+    assert list(unbroken) == [1, 50, 100, 101, 150, 200]
+    assert resumed == pytest.approx(unbroken, abs=0.01)
+    assert unbroken[100] < unbroken[1] - 3
+    assert unbroken[200] < unbroken[101] - 0.5
+
+
+def test_translation_learns_from_every_pair_on_two_ranks(shared, torchrun):
+    pytest.importorskip("tokenizers")
     output = run(*torchrun, EXAMPLES / "translation.py", "--epochs=2")
     first, second = re.findall(r"(\d+) pairs in .* held-out loss ([\d.]+)", output)
     assert int(first[0]) == int(second[0]) == round(0.9 * 818)
