@@ -124,8 +124,10 @@ class Loader(TorchStream):
         self._user_transform = transform
         self._transform_threads = checks.integer("transform_threads", transform_threads, 0, _MAX_TRANSFORM_THREADS)
         chosen, cache = Device.choose(device), None if cache_dir is None else make_folder("cache_dir", cache_dir)
-        scan = sampling.order.scan(source, partial(open_source, cache_dir=cache, gpu=chosen.open_if_settled))
-        specs = specs_of(scan.names if columns is None else columns)
+        specs = {} if columns is None else specs_of(columns)
+        named = (binder.column for spec in specs.values() for binder in spec.binders())
+        scan = sampling.order.scan(source, partial(open_source, cache_dir=cache, gpu=chosen.open_if_settled), named)
+        specs = specs or specs_of(scan.names)
         bound = BatchColumns(specs, scan, partial(cached_ranges, cache, scan) if cache else None)
         super().__init__(Runtime(scan, bound, chosen, engine, sampling, cache), sampling, TensorAssembler(bound))
 

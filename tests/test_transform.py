@@ -128,12 +128,19 @@ def test_the_batches_before_a_failure_to_gather_are_handed_out(monkeypatch, thre
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+    "mode",
+    [
+        torch.enable_grad,
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+    ],
 )
 def test_threads_have_the_callers_settings(mode):
     def settings(*_):
         product = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
-        return product.requires_grad, product.is_inference(), product.dtype, np.geterr()["divide"]
+        return product.requires_grad, product.is_inference(), product.dtype, product.device, np.geterr()["divide"]
 
     loader = gs.Loader(TABLE, 50, transform=settings, transform_threads=1, device="cpu")
     with loader, mode(), np.errstate(divide="raise"):

@@ -7,6 +7,7 @@ import reprlib
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import repeat
 from typing import Any
 
@@ -16,6 +17,7 @@ import pyarrow.compute as pc
 
 from gpu_shuffle.common import arrow_types
 from gpu_shuffle.common.digests import digest
+from gpu_shuffle.common.threads import NEVER, Stop
 
 _BATCH_BYTES = 128 << 10  # While it works, a Hugging Face tokenizer holds some 50 times its input.
 _ROW_BYTES = 32  # What even an empty text costs, in the same measure.
@@ -60,19 +62,21 @@ class Tokenizer:
     def takes(self, type: pa.DataType) -> bool:
         return isinstance(self._encoder, _Function) or bool(pa.types.is_large_string(type))
 
-    def encode_joined(self, columns: Sequence[pa.Array]) -> list[pa.Array]:
+    def encode_joined(self, columns: Sequence[pa.Array], stop: Stop) -> list[pa.Array]:
         """`encode` for the parts of one text, around the whole of which any special tokens go once."""
         before, after = self._encoder.special_tokens() if len(columns) > 1 else (0, 0)
         if not before + after:
-            return list(map(self.encode, columns))
-        encoded = (self.encode(texts.fill_null("")) for texts in columns)
+            return [self.encode(texts, stop) for texts in columns]
+        absent = reduce(pc.and_, (texts.is_null() for texts in columns))
+        encoded = (self.encode(pc.if_else(absent, texts, texts.fill_null("")), stop) for texts in columns)
         return [_trimmed(ids, before * (i > 0), after * (i < len(columns) - 1)) for i, ids in enumerate(encoded)]
 
-    def encode(self, texts: pa.Array) -> pa.Array:
+    def encode(self, texts: pa.Array, stop: Stop = NEVER) -> pa.Array:
         """A `large_list<int64>` with one row for each of `texts`; a null stays null."""
         ids, ends = array.array("q"), []
         for batch in _batches(texts.drop_null()):
             for text, row in zip(batch, self._encoder.encode(batch), strict=True):
+                stop.check()
                 try:
                     ids.extend(row if isinstance(row, list) else _as_list(row))
                 except (TypeError, OverflowError):
@@ -216,10 +220,15 @@ def _around_stand_in(ids: list[int]) -> tuple[int, int]:
 
 
 def _trimmed(lists: pa.Array, before: int, after: int) -> pa.Array:
-    offsets, kept = lists.offsets.to_numpy(), np.ones(len(lists.values), np.bool_)
-    kept[np.add.outer(offsets[:-1], np.arange(before))] = kept[np.add.outer(offsets[1:], np.arange(-after, 0))] = False
+    offsets, kept, present = (
+        lists.offsets.to_numpy(),
+        np.ones(len(lists.values), np.bool_),
+        np.asarray(lists.is_valid()),
+    )
+    kept[np.add.outer(offsets[:-1][present], np.arange(before))] = False
+    kept[np.add.outer(offsets[1:][present], np.arange(-after, 0))] = False
     return pa.LargeListArray.from_arrays(
-        offsets - (before + after) * np.arange(len(offsets)), lists.values.filter(kept)
+        offsets - (before + after) * np.cumsum([0, *present]), lists.values.filter(kept)
     )
 
 

@@ -1,7 +1,7 @@
 """What an order is, and the two orders that need no data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -82,8 +82,8 @@ class Order(ABC):
     def planner(self, rows: Rows, seed: int) -> EpochPlanner:
         """Called once, on first use, to read what all epochs need."""
 
-    def scan(self, source: Any, open_source: Callable[[Any], Scan]) -> Scan:
-        """The rows to load."""
+    def scan(self, source: Any, open_source: Callable[[Any], Scan], columns: Iterable[str]) -> Scan:
+        """The rows to load. `columns` are those that were asked for by name."""
         return open_source(source)
 
     def check(self, rows: Rows) -> None:  # noqa: B027 - Most orders have nothing to check.

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -21,6 +21,7 @@ from gpu_shuffle.orders.indexes import stream_key
 from gpu_shuffle.orders.plan import Plan
 from gpu_shuffle.rows import Array
 from gpu_shuffle.sources.derived.concats import Concat
+from gpu_shuffle.sources.fragments import ROW
 from gpu_shuffle.sources.scan import Scan
 
 _SHARES_SHOWN = 6
@@ -57,14 +58,15 @@ class Mix(Order):
         if self.num_samples is not None:
             checks.assign(self, num_samples=checks.integer("num_samples", self.num_samples, 1, MAX_SIZE))
 
-    def scan(self, source: Any, open_source: Callable[[Any], Scan]) -> Scan:
+    def scan(self, source: Any, open_source: Callable[[Any], Scan], columns: Iterable[str]) -> Scan:
         if isinstance(source, Concat) and self.shares is not None:
-            unused = self._unused(list(source.sources))
-            source = replace(source, uncounted=unused) if self.num_samples else source
+            needs_counts = self.num_samples is None or ROW in columns
+            source = replace(source, unused=self._unused(list(source.sources)), counts_unused=needs_counts)
         scan = open_source(source)
         if not scan.members:
             raise ValueError(
-                f"Mix needs a concat of sources, got {scan.description}. Pass concat([...]) as the source."
+                f"Mix needs a concat of sources, got {scan.description}. Pass concat([...]) as the source, with any "
+                "Windows, Packs or group inside it."
             )
         if self.shares is None:
             return scan

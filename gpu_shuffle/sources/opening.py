@@ -29,7 +29,7 @@ def open_source(source: Any, cache_dir: Path | None = None, gpu: OpenGpu = lambd
 def open_member(source: Any, cache_dir: Path | None, gpu: OpenGpu, *, if_cheap: bool) -> Scan | None:
     """It may have no rows. With `if_cheap`, it is None if they would have to be read."""
     return _with_source(
-        source, lambda one: None if if_cheap and one.reads_rows_to_open else one.open_for(gpu, cache_dir)
+        source, lambda one: None if if_cheap and one.is_costly_to_count else one.open_for(gpu, cache_dir)
     )
 
 

@@ -262,6 +262,10 @@ class Source(ABC):
     def reads_rows_to_open(self) -> bool:
         return False
 
+    @property
+    def is_costly_to_count(self) -> bool:
+        return self.reads_rows_to_open
+
     @classmethod
     def wrap(cls, value: Any) -> "Source | None":
         """A source of this kind, if `value` is an object that stands for one."""

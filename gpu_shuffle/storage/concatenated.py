@@ -1,5 +1,6 @@
 """The packed rows of a concat, whose sources are cached apart so that no change to the others rebuilds one."""
 
+import resource
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -21,6 +22,8 @@ from gpu_shuffle.storage.page_sums import DamagedError
 from gpu_shuffle.storage.stores import Store, T, UnnamedStore
 from gpu_shuffle.storage.tables import Located, LocatedRows, StoredTable, Table
 
+_SPARE_DESCRIPTORS = 128
+
 
 def cache_of(load: Load) -> "Cache | ConcatCache | None":
     """None if there is no `cache_dir`, or nothing to tell any of the rows from others by."""
@@ -29,8 +32,19 @@ def cache_of(load: Load) -> "Cache | ConcatCache | None":
     loads = [replace(load, scan=scan) for scan in load.scan.by_member(load.encoder.types)]
     if len(loads) == 1 or not any(one.key for one in loads):
         return Cache.of(loads[0])
+    _check_descriptors(len(loads), len(load.encoder.list_kinds))
     room = Room(0, Folder(load.cache_dir, "cache_dir"))
     return ConcatCache([Cache.of(one) or UnnamedStore(one, room) for one in loads])
+
+
+def _check_descriptors(sources: int, lists: int) -> None:
+    """Each of a source's files is open and may be mapped, and so is that of their pages' sums."""
+    needed, (limit, _) = _SPARE_DESCRIPTORS + sources * (3 + 4 * lists), resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > limit != resource.RLIM_INFINITY:
+        raise OSError(
+            f"The caches of {sources:,} sources need about {needed:,} open files, and this process may have {limit:,}. "
+            "Raise that with ulimit -n, or make one source of many files with Parquet([...])."
+        )
 
 
 class ConcatCache(Store["ConcatTable"]):

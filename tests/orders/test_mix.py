@@ -218,3 +218,16 @@ def test_it_needs_a_concat():
         gs.Loader(pa.table({"key": [1]}), 1, order=gs.Mix())
     with pytest.raises(ValueError, match="Give concat a dict"):
         gs.Loader(sources(1), 1, order=gs.Mix({"web": 1}))
+
+
+@pytest.mark.parametrize("samples", [None, 9])
+def test_an_unused_source_keeps_its_row_numbers_and_has_no_say_in_the_columns(samples):
+    unused = gs.split(pa.table({"key": np.arange(10) / 2, "other": range(10)}), [0.5, 0.5])[0]
+    source, order = gs.concat([unused, pa.table({"key": [2**60 + 1]})]), gs.Mix([0, 1], num_samples=samples)
+    assert data.columns(gs.Loader(source, 9, order=order, device="cpu")) == {"key": [2**60 + 1] * (samples or 6)}
+    assert set(data.columns(gs.Loader(source, 9, columns=["_row"], order=order, device="cpu"))["_row"]) == {5}
+
+
+def test_an_unused_dask_frame_is_not_computed():
+    frame = pytest.importorskip("dask.dataframe").from_map(lambda _: 1 / 0, [0], meta={"key": int})
+    assert len(gs.Loader(gs.concat([frame, pa.table({"key": [1]})]), 1, order=gs.Mix([0, 1], num_samples=3))) == 3

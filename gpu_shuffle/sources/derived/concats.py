@@ -44,8 +44,10 @@ def concat(sources: Sequence[Any] | Mapping[str, Any]) -> Source:
 @dataclass(frozen=True, eq=False)
 class Concat(Source):
     sources: Mapping[str | int, Any]
-    uncounted: frozenset[int] = frozenset()
-    """The places of those that count as empty if it would take reading their rows to count them."""
+    unused: frozenset[int] = frozenset()
+    """The places of those whose rows will not be loaded. They have no say in the columns."""
+    counts_unused: bool = True
+    """If not, one that is costly to count is not opened, and counts as empty."""
 
     reads_rows_to_open = True
 
@@ -62,12 +64,14 @@ class Concat(Source):
         names, opened = list(self.sources), dict[int, Scan]()
         for number, (name, source) in enumerate(self.sources.items()):
             try:
-                scan = open_member(source, cache_dir, gpu, if_cheap=number in self.uncounted)
-            except ValueError as error:
-                raise ValueError(f"Source {name!r} of the concat cannot be opened. {error}") from error
+                scan = open_member(source, cache_dir, gpu, if_cheap=number in self.unused and not self.counts_unused)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"Source {name!r} of the concat cannot be opened. {error}") from error
             if scan and scan.fragments:
                 opened[number] = scan
-        scans, typed = list(opened.values()), {number: scan.without_rows() for number, scan in opened.items()}
+        scans = [scan for number, scan in opened.items() if number not in self.unused]
+        typed = {number: scan.without_rows() for number, scan in opened.items()}
         identities = [opened[number].identity if number in opened else "empty" for number in range(len(names))]
         return _ConcatScan(
             repr(self),
@@ -82,7 +86,7 @@ class Concat(Source):
             numbers_in_text={name: where for scan in scans for name, where in scan.numbers_in_text.items()},
             token_columns=_common_token_columns(scans),
             members=tuple(map(Member, names, identities)),
-            sources={names[number]: scan for number, scan in typed.items()},
+            sources={names[number]: scan for number, scan in typed.items() if number not in self.unused},
         )
 
 
@@ -112,8 +116,9 @@ class _ConcatScan(Scan):
             except ValueError as error:
                 failures.append((member, error))
         if failures:
-            (member, cause), but = failures[0], f", though {found[0][0]} has it" if found else ""
-            raise ValueError(f"Source {member!r} of the concat cannot give the column {name!r}{but}. {cause}")
+            member, cause = failures[0]
+            remedy = f" It is in {found[0][0]}: with columns=, select only those that all have." if found else ""
+            raise ValueError(f"Source {member!r} of the concat cannot give the column {name!r}. {cause}{remedy}")
         return found
 
     def declared_shape(self, name: str) -> tuple[int, ...] | None:

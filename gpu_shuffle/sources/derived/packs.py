@@ -116,6 +116,10 @@ class Packs(Source):
             numbers = np.arange(1, more.sum() + 1) - np.repeat(offsets_of(more)[:-1], more)
             cut = np.repeat(too_long, more)
             starts = np.insert(starts, cut + 1, starts[cut] + length * numbers)
+        if len(too_long) and self._too_long == "truncate":
+            prompts = offsets[width * too_long + self._trained.index(True)] - starts[too_long]
+            if count := np.count_nonzero(prompts >= length):
+                log.warning("%d documents are truncated before their first token to train on. Raise length.", count)
         if len(starts) > MAX_ITEMS:
             raise ValueError(f"Packs takes up to {MAX_ITEMS:,} documents. Pack the files in parts, and concat those.")
         sizes = np.minimum(np.diff(starts), length).astype(np.uint32)

@@ -140,6 +140,8 @@ class DaskSlice(PartitionRows):
 class DaskFrame(Source):
     frame: Any
 
+    is_costly_to_count = True
+
     @classmethod
     def wrap(cls, value: Any) -> Source | None:
         return cls(value) if hasattr(value, "__dask_graph__") and hasattr(value, "columns") else None

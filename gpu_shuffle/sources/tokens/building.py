@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.common import caching, host, ranks
 from gpu_shuffle.common.digests import digest, digest_bytes
 from gpu_shuffle.common.folders import writing_to
-from gpu_shuffle.common.threads import NEVER, Stop, ordered_map
+from gpu_shuffle.common.threads import NEVER, Pool, Stop
 from gpu_shuffle.sharing.raw_files import Bytes, Folder, RawFile
 from gpu_shuffle.sharing.workspace import Room, Terms, Workspace
 from gpu_shuffle.sources.tokens.documents import Documents
@@ -33,12 +34,19 @@ def open_tokens(documents: Documents, cache_dir: Path | None, stop: Stop = NEVER
         return TokenStore(file, held=workspace)  # A rank that comes late then finds the work done.
     entry = _Entry(documents, cache_dir)
     with suppress(*caching.DAMAGE):
-        return TokenStore(entry.read(), entry.keep)
+        return TokenStore(file := entry.read(), partial(entry.verify, file))
     return TokenStore(entry.keep(stop))
 
 
 def is_cached(documents: Documents, cache_dir: Path) -> bool:
     return _Entry(documents, cache_dir).index.exists()
+
+
+def other_tokens(path: Path) -> OSError:
+    return OSError(
+        f"The source had to be tokenized again, and gave other tokens than {path} had: the tokenizer is random, or "
+        "was changed. Make the source and the loader again."
+    )
 
 
 class _Entry:
@@ -60,6 +68,14 @@ class _Entry:
         with closing(workspace):
             verify = partial(self._open, whole=True, stop=stop)
             return self._open(caching.keep_json(self.index, partial(self._write, file), verify, stop), False, stop)
+
+    def verify(self, opened: TokenFile, stop: Stop) -> TokenFile:
+        """Rows have been counted and planned by the one that was `opened`."""
+        file = self.keep(stop)
+        is_the_same = file.segments == opened.segments and _lengths_hash(file) == _lengths_hash(opened)
+        if not (is_the_same or (file.stream == opened.stream and np.array_equal(file.offsets(), opened.offsets()))):
+            raise other_tokens(self._path)
+        return file
 
     def _open(self, found: dict[str, Any], whole: bool, stop: Stop) -> TokenFile:
         segments = [Segment.from_json(*segment) for segment in found["segments"]]
@@ -116,19 +132,21 @@ def _cut(documents: Documents) -> list[_Task]:
 
 
 def _work(documents: Documents, tasks: Sequence[_Task], workspace: Workspace, claimed: Iterator[int]) -> None:
+    threads, ended = min(host.cores(ranks.local_size()), _MAX_THREADS), Stop()
+
     def encode(read: tuple[int, dict[str, pa.Array]]) -> tuple[int, Segment, Bytes]:
         number, piece = read
-        return number, *Segment.encode(
-            *documents.tokenize(piece, documents.scan.fragments[tasks[number].fragment].where)
-        )
+        where = documents.scan.fragments[tasks[number].fragment].where
+        return number, *Segment.encode(*documents.tokenize(piece, where, ended))
 
-    threads = min(host.cores(ranks.local_size()), _MAX_THREADS)
-    pieces = _read(documents, tasks, claimed)
-    with closing(ordered_map(encode, pieces, threads=threads, ahead=threads, name="tokenize")) as encoded:
-        for number, segment, data in encoded:
-            extent = workspace.extent(workspace.allocate(len(data)))
-            extent.write(data)
-            workspace.board.finish(number, segment._replace(start=extent.start))
+    with closing(Pool("tokenize", threads, ended)) as pool:
+        try:
+            for number, segment, data in pool.map(encode, _read(documents, tasks, claimed), ahead=threads):
+                extent = workspace.extent(workspace.allocate(len(data)))
+                extent.write(data)
+                workspace.board.finish(number, segment._replace(start=extent.start))
+        finally:
+            ended.set()  # Or an error or a Ctrl-C would wait for whole tasks.
 
 
 def _read(

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.common import arrow_types, checks
 from gpu_shuffle.common.digests import digest
+from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.common.tokenizing import Tokenizer
 from gpu_shuffle.rows import offsets_of
 from gpu_shuffle.sources.fragments import Types
@@ -48,8 +49,8 @@ class Documents:
     @classmethod
     def checked(cls, scan: Scan, recipe: Recipe, kind: str) -> "Documents":
         """`kind` is the source that the user wrote."""
-        for name in recipe.columns:
-            type, tokenizer = scan.type_of(name), recipe.tokenizer
+        documents, tokenizer = cls(scan.narrowed(recipe.columns), recipe), recipe.tokenizer
+        for name, type in documents.types.items():
             holds_ids = pa.types.is_integer(id_type(type))
             if tokenizer.takes(type) if tokenizer else holds_ids:
                 continue
@@ -61,22 +62,27 @@ class Documents:
                 f"{kind} takes strings with a tokenizer, or token ids without one, but column {name!r} of "
                 f"{scan.description} holds {type}. {remedy}."
             )
-        return cls(scan.narrowed(recipe.columns), recipe)
+        return documents
 
     @cached_property
     def key(self) -> str | None:
         identity, ids = self.scan.identity, self.recipe.ids
         return identity and ids and digest("documents", identity, self.recipe.columns, ids, self.recipe.separator)
 
-    @property
+    @cached_property
     def types(self) -> Types:
-        return {name: self.scan.type_of(name) for name in self.recipe.columns}
+        """A column of nothing but nulls is read as if it had documents."""
+        scan, assumed = self.scan, pa.large_string() if self.recipe.tokenizer else pa.large_list(pa.int64())
+        only_nulls = {
+            name: all(pa.types.is_null(type) for _, type in scan.stored_types(name)) for name in self.recipe.columns
+        }
+        return {name: assumed if is_null else scan.type_of(name) for name, is_null in only_nulls.items()}
 
-    def tokenize(self, piece: Mapping[str, pa.Array], where: str) -> tuple[Indices, Indices]:
+    def tokenize(self, piece: Mapping[str, pa.Array], where: str, stop: Stop) -> tuple[Indices, Indices]:
         """The rows' tokens end to end, and for each row how many each column gave. The separator is the last one's."""
         names, tokenizer, separator = self.recipe.columns, self.recipe.tokenizer, self.recipe.separator
         columns = [piece[name] for name in names]
-        columns = tokenizer.encode_joined(columns) if tokenizer else columns
+        columns = tokenizer.encode_joined(columns, stop) if tokenizer else columns
         ids, counts = zip(*(_ids(one, name, where) for one, name in zip(columns, names, strict=True)), strict=True)
         tokens, lengths = ids[0], np.stack(counts, axis=1)
         if len(ids) > 1:

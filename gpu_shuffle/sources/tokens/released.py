@@ -13,6 +13,7 @@ from gpu_shuffle.common import arrow_types, caching
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.sharing.raw_files import Folder, RawFile, as_bytes
+from gpu_shuffle.sources.tokens.building import other_tokens
 from gpu_shuffle.sources.tokens.documents import Documents, id_type
 from gpu_shuffle.sources.tokens.store import Runs, Stream, TokenFile, TokenStore
 
@@ -47,6 +48,8 @@ class ReleasedTokens:
     def verified(self, stop: Stop = NEVER) -> TokenFile:
         with self._lock:
             self._store = self._store or self._tokenize(stop)
+        if self._store.stream != self.stream:
+            raise other_tokens(self._path)
         return self._store.verified(stop)
 
     def runs(self, stop: Stop = NEVER) -> Runs:

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -145,3 +146,23 @@ def test_rows_that_cannot_be_cached_say_so(client, tmp_path):
     with pytest.warns(UserWarning, match="cache_dir is not used"):
         assert cases.epochs(pa.table({"x": [1, 2]}), gs.Cluster(client), cache_dir=tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("room", [0, 10**9])
+def test_a_long_mix_is_served_and_each_of_its_sources_is_cached_apart(client, tmp_path, room):
+    sources = {name: data.write(tmp_path / name, {"key": ord(name) * 1000 + np.arange(200)}, files=2) for name in "abc"}
+
+    def ends(names, shares, **options):
+        source, order = gs.concat([sources[name] for name in names]), gs.Mix(shares, num_samples=10**12)
+        with gs.Loader(source, 10_000, columns=["key", "_source"], order=order, device="cpu", **options) as loader:
+            first = list(islice(loader, 15))  # Into the third stretch.
+            loader.seek(0, len(loader) - 2)
+            return data.exact([*first, *loader])
+
+    def decoded(*mix):
+        with support.counting_decodes(client) as decodes, support.with_room(client, on_host=room):
+            assert ends(*mix, engine=gs.Cluster(client), cache_dir=tmp_path / "cache") == ends(*mix)
+            support.wait_until_empty(client)
+            return len(decodes())
+
+    assert [decoded("abc", [1, 2, 0]), decoded("ba", [5, 1]), decoded("cab", [1, 1, 1])] == [4, 0, 2]

@@ -196,12 +196,17 @@ def windows(length):
         ([], None, "a list of one or more sources"),
         ("folder", None, "a list of one or more sources"),
         ({1: TABLE}, None, "must be strings, got 1"),
-        ({"a": TABLE, "b": TABLE.drop(["small"])}, ["small"], "Source 'b' .* 'small', though source 'a' has it"),
+        (
+            {"a": TABLE, "b": TABLE.drop(["small"])},
+            ["small"],
+            "Source 'b' .* 'small'.* It is in source 'a': with columns=",
+        ),
         ([TABLE, TABLE], ["smal"], "Did you mean 'small'"),
         ([pa.table({"x": [1]}), pa.table({"x": ["1"]})], None, "large_string in source 1 but int64 in .*source 0"),
         ([pa.table({"_source": [1]})], None, "Source 0 of the concat has a column named '_source'"),
         ([windows(2), windows(3)], None, r"different lengths \(2 and 3\) in source 0 and source 1"),
         ({"short": windows(30)}, None, "Source 'short' of the concat cannot be opened.* 20 tokens"),
+        ({"a": 7}, None, "Source 'a' of the concat cannot be opened. source must be"),
         ([TABLE[:0]], None, "There are no rows in the concat of 1 source"),
     ],
 )
@@ -213,3 +218,9 @@ def test_bad_input_is_named(sources, columns, message):
 def test_a_list_of_sources_is_pointed_to_concat():
     with pytest.raises(TypeError, match=r"use concat\(\[...\]\)"):
         gs.Loader([windows(2), windows(2)], 1)
+
+
+def test_more_caches_than_may_be_open_are_refused(parts, cache, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 1024))
+    with pytest.raises(OSError, match=r"400 sources need about 1,328 open files.*ulimit -n"):
+        epoch(gs.concat([parts["b"]] * 400), ["key"], cache_dir=cache)

@@ -172,8 +172,8 @@ def test_special_tokens_go_once_around_a_document(library):
     template = pytest.importorskip("tokenizers").processors.TemplateProcessing
     tokenizer.post_processor = template("[PAD] $A [END] [END]", special_tokens=[("[PAD]", 1), ("[END]", 2)])
     tokenizer = module.PreTrainedTokenizerFast(tokenizer_object=tokenizer) if library == "transformers" else tokenizer
-    table = pa.table({"x": ["a b", None], "y": ["c", "c"], "z": ["d", ""]})
-    found = in_order(gs.Packs(table, ["x", "y", "z"], 11, tokenizer=tokenizer, train_on="z"))
+    table = pa.table({"w": [None] * 3, "x": ["a b", None, None], "y": ["c", None, "c"], "z": ["d", None, ""]})
+    found = in_order(gs.Packs(table, ["w", "x", "y", "z"], 11, tokenizer=tokenizer, train_on="z"))
     assert found["input"] == [[1, 3, 4, 5, 6, 2, 2, 1, 5, 2, 2]]
     assert found["target"] == [[-100, -100, -100, 6, 2, 2, -100, -100, 2, 2, -100]]
 
@@ -238,3 +238,10 @@ def test_bad_input_is_named(columns, options, message):
     )
     with pytest.raises((TypeError, ValueError), match=message):
         gs.Loader(gs.Packs(table, columns, **{"length": 3} | options), 1)
+
+
+def test_truncating_all_that_is_trained_on_is_logged(caplog):
+    table = pa.table({"q": [[1] * 4, [1] * 3], "a": [[2, 2]] * 2})
+    found = in_order(gs.Packs(table, ["q", "a"], 4, train_on="a", too_long="truncate"))
+    assert found["target"] == [[-100] * 4, [-100, -100, 2, -100]]
+    assert "1 documents are truncated before their first token to train on" in caplog.text

@@ -1,6 +1,7 @@
 """Who does the tokenizing."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,3 +69,36 @@ def test_the_ranks_of_a_machine_share_the_work(text, tmp_path):
     (one, first), (other, second) = processes.run_ranks("tokenizing", tmp_path)
     assert sorted(one + other) == sorted(first + second) == LINES
     assert min(len(one), len(other)) > 0
+
+
+def test_a_failure_does_not_wait_for_the_other_threads_rows(text, monkeypatch):
+    monkeypatch.setattr(host, "cores", lambda _: 2)
+    begun, calls = threading.Event(), []
+
+    def tokenize(line):
+        if line == LINES[0]:
+            begun.wait(60)
+            raise KeyboardInterrupt
+        calls.append(begun.set())
+        time.sleep(0.2)
+        return [1]
+
+    with pytest.raises(KeyboardInterrupt):
+        open_source(gs.Windows(text, "text", 8, tokenizer=tokenize))
+    assert 0 < len(calls) < 100  # A task has over 200.
+
+
+def test_tokens_that_come_out_differently_after_damage_are_an_error(text, tmp_path):
+    class Changing:
+        fingerprint, size = "the same", 3
+
+        def __call__(self, line):
+            return [7] * self.size
+
+    open_source(gs.Packs(text, "text", 8, tokenizer=Changing()), tmp_path)
+    (path,) = tmp_path.glob("tokens-v2-" + "?" * 32)
+    path.write_bytes(path.read_bytes()[:-4] + b"torn")
+    Changing.size = 4
+    with pytest.raises(OSError, match=r"gave other tokens.*Make the source and the loader again"):
+        tokens(gs.Packs(text, "text", 8, tokenizer=Changing()), cache_dir=tmp_path)
+    assert tokens(gs.Packs(text, "text", 8, tokenizer=Changing()), cache_dir=tmp_path) == ["\7" * 8] * 1500
