@@ -3,6 +3,7 @@
     python -m benchmarks.language_models [planning] [windows] [packs] [mix] [tokenizing] [transforms] [--repeats 5]
 
 Times are medians of interleaved runs on the CPU. Each contender's values are checked once before it is timed.
+`packs` needs `pip install grain`.
 """
 
 import hashlib

@@ -24,6 +24,8 @@ class ChunkLists:
     bounds: Array
     """Of the chunk's batches, on the device."""
     allocated_bytes: int = 0
+    matrices: Array | None = None
+    """If they are token rows, all that has been made of them."""
 
     @cached_property
     def edges(self) -> list[int]:

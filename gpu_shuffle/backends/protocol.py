@@ -200,8 +200,8 @@ class Backend(Protocol):
     def key_major(self, tables: Sequence[KeyedRows], bounds: NDArray[np.int64]) -> KeyMajor:
         """The same rows' keys, from one table or several, for batches whose `bounds` are on the host."""
 
-    def token_matrix(self, words: Array, starts: Array, part: Part, matrix: Array) -> None:
-        """Fill each row of an int64 matrix from the token row at its start in the int32 `words`."""
+    def token_matrices(self, words: Array, starts: Array, parts: Sequence[Part], matrices: Array) -> None:
+        """Fill an int64 matrix for each part, from the token rows at those `starts` in the int32 `words`."""
 
     # Values
 

@@ -66,13 +66,18 @@ class Computed(Feature):
 
 @dataclass(frozen=True)
 class _TokenMatrix(Computed):
-    part: Part
+    parts: tuple[Part, ...]
+    """Those of all the batch's keys. They are made together, in one slab."""
+    index: int
 
     def assemble(self, chunk: Chunk, member: Member, output: Output) -> Splitter:
-        rows = chunk.lists[member.lists.start]
-        matrix = slab_array(chunk.backend, (chunk.bounds[-1], self.plain.slots[0].width), np.int64)
-        chunk.backend.token_matrix(rows.source, rows.starts, self.part, matrix)
-        return self._split(matrix, chunk, output)
+        backend, rows = chunk.backend, chunk.lists[member.lists.start]
+        if rows.matrices is None:
+            rows.matrices = slab_array(
+                backend, (len(self.parts), chunk.bounds[-1], self.plain.slots[0].width), np.int64
+            )
+            backend.token_matrices(rows.source, rows.starts, self.parts, rows.matrices)
+        return self._split(rows.matrices[self.index], chunk, output)
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,10 @@ def token_matrices(features: Mapping[Hashable, Feature], scan: Scan) -> dict[Has
         for name, part in scan.token_columns.parts.items()
         for key, plain in _unchanged(features, name, scan).items()
     }
-    column = DOCUMENTS if any(part.needs_documents for _, part in found.values()) else TOKENS
+    parts = tuple(part for _, part in found.values())
+    column = DOCUMENTS if any(part.needs_documents for part in parts) else TOKENS
     stored = TokenRowsFeature(column, sum(_row_bytes(plain) for plain, _ in found.values()))
-    return {key: _TokenMatrix(plain, stored, part) for key, (plain, part) in found.items()}
+    return {key: _TokenMatrix(found[key][0], stored, parts, index) for index, key in enumerate(found)}
 
 
 def source_numbers(features: Mapping[Hashable, Feature], scan: Scan) -> dict[Hashable, Feature]:

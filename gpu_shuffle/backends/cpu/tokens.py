@@ -1,5 +1,6 @@
 """Kernels for bit streams of tokens, and for the token rows of rows/tokens.py."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,12 @@ from numba import int64, uint64
 from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cpu import jit
-from gpu_shuffle.backends.cpu.jit import address, helper, i64, kernel, u8, u16, u32
+from gpu_shuffle.backends.cpu.jit import LINE, address, helper, i64, kernel, u8, u16, u32
 from gpu_shuffle.backends.cpu.spans import Indices
 from gpu_shuffle.rows import Lists, offsets_of
 from gpu_shuffle.rows.tokens import DOCUMENTS_SHIFT, HAS_BASE, NO_TARGET, Packing, Part, mark_bits
 
 _INPUT, _TARGET, _POSITION = map(int, (Part.INPUT, Part.TARGET, Part.POSITION))
-_PREFETCHED_BYTES = 512  # The processor follows by itself from there.
 
 
 def words_for(count: Any, bits: Any) -> Any:
@@ -46,11 +46,11 @@ def token_rows(tokens: Indices, starts: Indices, ends: Lists, masks: Lists, leng
     return Lists(words, offsets)
 
 
-def token_matrix(words: NDArray[np.int32], starts: Indices, part: Part, matrix: Indices) -> None:
-    rows, length = matrix.shape
-    staged = np.empty(length, np.int64)
-    shape = rows, length, mark_bits(length)
-    _token_matrix(address(matrix), address(staged), address(words), address(starts), *shape, int(part))
+def token_matrices(words: NDArray[np.int32], starts: Indices, parts: Sequence[Part], matrices: Indices) -> None:
+    _, rows, length = matrices.shape
+    staged, listed = np.empty(length, np.int64), np.array(parts, np.int64)
+    arrays = address(matrices), address(staged), address(words), address(starts), address(listed)
+    _token_matrices(*arrays, len(parts), rows, length, mark_bits(length))
 
 
 @helper
@@ -150,32 +150,51 @@ def _token_rows(
         _write(to, i64(tokens_at + 8 * i64(starts_at)[row]), marks[documents], bits, base)
 
 
+@helper
+def _make_part(values: Any, at: int, part: int, length: int, marks_bits: int) -> None:
+    header = int64(u32(at)[0])
+    bits, documents = header & (HAS_BASE - 1), header >> DOCUMENTS_SHIFT
+    base, marks = (_field(at + 4, 0, 64), at + 12) if header & HAS_BASE else (0, at + 4)
+    masks, count = _field(marks, 0, marks_bits), _field(marks, documents * marks_bits, marks_bits)
+    tokens = marks + 4 * (((1 + documents + 2 * masks) * marks_bits + 31) >> 5)
+    if part in (_INPUT, _TARGET):
+        _read(values, tokens, part * bits, min(count - part, length), bits, base)
+    start = 0
+    for document in range(0 if part == _INPUT else documents):
+        end = _field(marks, (1 + document) * marks_bits, marks_bits)
+        if part != _TARGET:
+            _fill(values, start, min(end, length), 0 if part == _POSITION else 1 + document, part == _POSITION)
+        elif count <= length:
+            values[end - 1] = NO_TARGET
+        start = end
+    for mask in range(masks if part == _TARGET else 0):
+        bit = (1 + documents + 2 * mask) * marks_bits
+        _fill(values, _field(marks, bit, marks_bits), _field(marks, bit + marks_bits, marks_bits), NO_TARGET, 0)
+    _fill(values, count, length, NO_TARGET if part == _TARGET else 0, 0)
+
+
 @kernel
-def _token_matrix(
-    to: int, staged: int, words_at: int, starts_at: int, rows: int, length: int, marks_bits: int, part: int
+def _token_matrices(
+    to: int,
+    staged: int,
+    words_at: int,
+    starts_at: int,
+    parts_at: int,
+    parts: int,
+    rows: int,
+    length: int,
+    marks_bits: int,
 ) -> None:
-    values, starts = i64(staged), i64(starts_at)
+    starts = i64(starts_at)
     for row in range(rows):
-        jit.prefetch_span(words_at + 4 * starts[min(row + 2, rows - 1)], min(_PREFETCHED_BYTES, 4 * length))
-        at = words_at + 4 * starts[row]
-        header = int64(u32(at)[0])
-        bits, documents = header & (HAS_BASE - 1), header >> DOCUMENTS_SHIFT
-        base, marks = (_field(at + 4, 0, 64), at + 12) if header & HAS_BASE else (0, at + 4)
-        masks, count = _field(marks, 0, marks_bits), _field(marks, documents * marks_bits, marks_bits)
-        tokens = marks + 4 * (((1 + documents + 2 * masks) * marks_bits + 31) >> 5)
-        if part in (_INPUT, _TARGET):
-            _read(values, tokens, part * bits, min(count - part, length), bits, base)
-        start = 0
-        for document in range(0 if part == _INPUT else documents):
-            end = _field(marks, (1 + document) * marks_bits, marks_bits)
-            if part != _TARGET:
-                _fill(values, start, min(end, length), 0 if part == _POSITION else 1 + document, part == _POSITION)
-            elif count <= length:
-                values[end - 1] = NO_TARGET
-            start = end
-        for mask in range(masks if part == _TARGET else 0):
-            bit = (1 + documents + 2 * mask) * marks_bits
-            _fill(values, _field(marks, bit, marks_bits), _field(marks, bit + marks_bits, marks_bits), NO_TARGET, 0)
-        _fill(values, count, length, NO_TARGET if part == _TARGET else 0, 0)
-        jit.stream_bytes(to + 8 * row * length, staged, 8 * length, staged)
+        at, following = words_at + 4 * starts[row], words_at + 4 * starts[min(row + 1, rows - 1)]
+        for index in range(parts):
+            _make_part(i64(staged), at, i64(parts_at)[index], length, marks_bits)
+            # The next row, taken to be as wide as this one, is fetched while the start of the first part is written.
+            early = (
+                0 if index else min(8 * length, length * (u32(at)[0] & (HAS_BASE - 1)) // 8 + 2 * LINE) // LINE * LINE
+            )
+            cells = to + 8 * length * (index * rows + row)
+            jit.stream_bytes(cells, staged, early, following)
+            jit.stream_bytes(cells + early, staged + early, 8 * length - early, staged)
     jit.finish_streaming()

@@ -58,7 +58,7 @@ class CudaBackend:
     batch_offsets = staticmethod(lists.batch_offsets)
     longest = staticmethod(lists.longest)
     repeat = staticmethod(lists.repeat)
-    token_matrix = staticmethod(tokens.token_matrix)
+    token_matrices = staticmethod(tokens.token_matrices)
     cast_to_float = staticmethod(values.cast_to_float)
     hash_items = staticmethod(values.hash_items)
     look_up = staticmethod(values.look_up)

@@ -1,11 +1,15 @@
 """The kernel that makes matrices of token rows."""
 
+from collections.abc import Sequence
+
 from gpu_shuffle.backends.cuda.jit import launch
 from gpu_shuffle.backends.cuda.lists import tile_threads
 from gpu_shuffle.rows import Array
 from gpu_shuffle.rows.tokens import Part, mark_bits
 
 
-def token_matrix(words: Array, starts: Array, part: Part, matrix: Array) -> None:
-    rows, length = matrix.shape
-    launch("token_matrix", rows * tile_threads(length), words, starts, rows, length, mark_bits(length), part, matrix)
+def token_matrices(words: Array, starts: Array, parts: Sequence[Part], matrices: Array) -> None:
+    _, rows, length = matrices.shape
+    for index, part in enumerate(parts):
+        shape = rows, length, mark_bits(length)
+        launch("token_matrix", rows * tile_threads(length), words, starts, *shape, part, matrices[index])

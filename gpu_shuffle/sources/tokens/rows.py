@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from gpu_shuffle.backends.cpu.tokens import token_matrix
+from gpu_shuffle.backends.cpu.tokens import token_matrices
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.rows import Lists
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, WantedTypes, numbered
@@ -78,8 +78,8 @@ class TokenRows(Fragment):
     def _column(self, rows: Lists, name: str) -> pa.Array:
         if name not in self._columns.parts:
             return pa.LargeListArray.from_arrays(rows.offsets, rows.values)
-        matrix = np.empty((len(rows.offsets) - 1, self._columns.length), np.int64)
-        token_matrix(rows.values, rows.offsets[:-1], self._columns.parts[name], matrix)
+        matrix = np.empty((1, len(rows.offsets) - 1, self._columns.length), np.int64)
+        token_matrices(rows.values, rows.offsets[:-1], [self._columns.parts[name]], matrix)
         return pa.FixedSizeListArray.from_arrays(matrix.ravel(), self._columns.length)
 
 
