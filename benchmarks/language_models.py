@@ -118,7 +118,7 @@ def windows(folder: Path, repeats: int) -> None:
     }
     speed, sliced, indexed, *_ = speeds(medians(contenders, repeats), itertools.repeat(len(tokens)))
     report("Windows, to slicing", speed / sliced, least=2)
-    report("Windows, to a fancy index", speed / indexed, least=2)
+    report("Windows, to a fancy index, whose batch stays in the cache", speed / indexed, least=2)
 
 
 def packs(folder: Path, repeats: int) -> None:

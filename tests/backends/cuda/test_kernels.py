@@ -1,26 +1,33 @@
 """Each CUDA kernel against its twin on the CPU, bit for bit."""
 
 import mmap
-from itertools import product
+from fractions import Fraction
+from itertools import pairwise, product
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+import gpu_shuffle as gs
 from gpu_shuffle.backends import blocks
 from gpu_shuffle.backends.choice import Device
 from gpu_shuffle.backends.cpu.backend import CpuBackend
 from gpu_shuffle.backends.cuda import jit, values
 from gpu_shuffle.backends.cuda import rows as row_kernels
+from gpu_shuffle.backends.mixtures import Leaf, Mixture
 from gpu_shuffle.backends.permutation import MAX_SIZE, Permutation, Runs
 from gpu_shuffle.common import dtypes
 from gpu_shuffle.rows import Block, Lists, Slot, Vector, from_arrow, offsets_of
 from gpu_shuffle.rows.jagged import KeyedRows
 from gpu_shuffle.rows.layout import layout_of
+from gpu_shuffle.rows.tokens import Part
 from gpu_shuffle.rows.vectors import Lookup
+from gpu_shuffle.sources.opening import open_source
+from gpu_shuffle.sources.scan import DOCUMENTS
 from tests.backends.cpu.test_rows import random_input, random_slots
 from tests.simulation import arrays
 from tests.simulation.machine import POISON, Allocation
+from tests.support.corpora import RANGES, documents
 
 cpu = CpuBackend()
 
@@ -61,6 +68,44 @@ def test_permutations(cuda, inverse):
             backend.permute(Permutation.keyed(size, 7, size % 5), indices, inverse=inverse)
             yield indices
 
+    assert_twins(cuda, work)
+
+
+@pytest.mark.parametrize("sizes", [[1], [3, 2**40], [1, 300, 2, 10**6, 77]])
+def test_mixing(cuda, sizes):
+    rng = np.random.default_rng(0)
+    leaves = [Leaf(range(*ends), int(rng.integers(2**63))) for ends in pairwise(offsets_of(sizes).tolist())]
+    mixture = Mixture.of(leaves, list(map(Fraction, rng.random(len(sizes)))))
+    positions = np.concatenate([np.arange(5000), rng.integers(0, MAX_SIZE, 300), [MAX_SIZE - 1]])
+
+    def work(backend):
+        for turn in (0, 2**100 + 1):
+            backend.mix(backend.upload(mixture.table(turn)), rows := backend.upload(positions.copy()))
+            yield rows
+
+    assert_twins(cuda, work)
+
+
+@pytest.mark.parametrize("length", [1, 31, 1100])
+def test_token_matrices(cuda, length):
+    rng = np.random.default_rng(length)
+
+    def work(backend):
+        for words, starts in stored:
+            matrices = backend.empty((len(Part), len(starts), length), np.int64)
+            backend.token_matrices(backend.upload(words), backend.upload(starts), list(Part), matrices)
+            yield matrices
+
+    stored = []
+    for (low, high), kind in product([(0, 1), *RANGES], (gs.Windows, gs.Packs)):
+        table = pa.table({name: documents(rng, 30, 1 + length // 3, low, high) for name in "ab"})
+        source = (
+            gs.Windows(table, "a", length)
+            if kind is gs.Windows
+            else gs.Packs(table, ["a", "b"], length, train_on="b", too_long="split")
+        )
+        (rows,) = open_source(source).read(DOCUMENTS)
+        stored.append((rows.values.to_numpy(), rng.permutation(rows.offsets.to_numpy()[:-1])))
     assert_twins(cuda, work)
 
 
