@@ -1,5 +1,6 @@
 """The states, caches and orders in each release's archive are reused as they are, and written again the same."""
 
+import hashlib
 import json
 import shutil
 import zipfile
@@ -92,3 +93,22 @@ def test_a_released_state_resumes(released, order):
         with cases.ordered_loader(order, device="cpu") as loader:
             loader.load_state_dict(state)
             assert data.batches(loader) == batches
+
+
+@pytest.mark.parametrize(
+    ("source", "columns", "expected"),
+    [
+        (gs.Windows(f"{cases.DATA}/mixed", "tokens", 5), None, "685a531759ea167b"),
+        (gs.Windows(f"{cases.DATA}/mixed", "tokens", 5), ["_segment"], "7508a5fe9cf1ef0d"),
+        (
+            gs.Packs(f"{cases.DATA}/mixed", ["small", "tokens"], 16, separator=3, train_on="tokens"),
+            None,
+            "6487dedb1a89358d",
+        ),
+    ],
+)
+def test_the_names_and_bytes_of_cached_tokens_and_token_rows_never_change(released, source, columns, expected):
+    with gs.Loader(deepcopy(source), 32, columns=columns, cache_dir="new", device="cpu") as loader:
+        next(iter(loader))
+    written = sorted(files(Path("new"), Path.read_bytes).items())
+    assert hashlib.sha256(repr(written).encode()).hexdigest()[:16] == expected
