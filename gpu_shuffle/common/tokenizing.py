@@ -220,16 +220,11 @@ def _around_stand_in(ids: list[int]) -> tuple[int, int]:
 
 
 def _trimmed(lists: pa.Array, before: int, after: int) -> pa.Array:
-    offsets, kept, present = (
-        lists.offsets.to_numpy(),
-        np.ones(len(lists.values), np.bool_),
-        np.asarray(lists.is_valid()),
-    )
+    offsets, present = lists.offsets.to_numpy(), np.asarray(lists.is_valid())
+    kept = np.ones(len(lists.values), np.bool_)
     kept[np.add.outer(offsets[:-1][present], np.arange(before))] = False
     kept[np.add.outer(offsets[1:][present], np.arange(-after, 0))] = False
-    return pa.LargeListArray.from_arrays(
-        offsets - (before + after) * np.cumsum([0, *present]), lists.values.filter(kept)
-    )
+    return pa.LargeListArray.from_arrays(np.append(0, kept.cumsum())[offsets], lists.values.filter(kept))
 
 
 def to_json(tokenizer: Any) -> tuple[str, bool] | None:

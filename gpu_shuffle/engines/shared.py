@@ -179,11 +179,9 @@ class _RunningFetcher(_RunningShared[Table], Scheduler[Store[Table]]):
                 return reduce_bucket(backend, rank_plan, steps, host_rows.take(rows[places]), places)
             rows = rows_of(host, rank_plan, steps)
             taken, places = self._store.read(lambda table: table.take(host, rows))
-            arrays = backend.upload_all(taken.arrays)
+            block = Block.from_arrays(taken.layout, backend.upload_all(taken.arrays), taken.warnings)
             places = backend.runs(0, len(rows), 0, 1) if places is None else backend.upload(places)
-            return reduce_bucket(
-                backend, rank_plan, steps, Block.from_arrays(taken.layout, arrays, taken.warnings), places
-            )
+            return reduce_bucket(backend, rank_plan, steps, block, places)
 
 
 def _bucket_rows(load: Load, table: Table) -> int:

@@ -46,11 +46,8 @@ class RankPlan:
         if not self.plan.has_stretches:
             return self
         schedule, (batch_size, world_size, _) = self.schedule, self.schedule.batching
-        steps, left, tail = (
-            max(1, positions // (batch_size * world_size)),
-            schedule.even_steps - first_step,
-            schedule.tail,
-        )
+        steps = max(1, positions // (batch_size * world_size))
+        left, tail = schedule.even_steps - first_step, schedule.tail
         if left > steps + steps // 2:
             left, tail = steps, np.array([schedule.position(first_step + steps)])
         origin = schedule.position(first_step)

@@ -191,9 +191,8 @@ def _token_matrices(
         for index in range(parts):
             _make_part(i64(staged), at, i64(parts_at)[index], length, marks_bits)
             # The next row, taken to be as wide as this one, is fetched while the start of the first part is written.
-            early = (
-                0 if index else min(8 * length, length * (u32(at)[0] & (HAS_BASE - 1)) // 8 + 2 * LINE) // LINE * LINE
-            )
+            lines = 2 + length * (u32(at)[0] & (HAS_BASE - 1)) // (8 * LINE)
+            early = 0 if index else LINE * min(lines, 8 * length // LINE)
             cells = to + 8 * length * (index * rows + row)
             jit.stream_bytes(cells, staged, early, following)
             jit.stream_bytes(cells + early, staged + early, 8 * length - early, staged)

@@ -143,13 +143,11 @@ class Spread:
         """With what identifies the rows of each in a cache. There, no part has rows of two sources of a concat."""
         scan, job, homes = self._scan, self._job, self._homes()
         sizes = [fragment.num_rows * fragment.row_bytes(job.types) for fragment in scan.fragments]
-        parts, identities, first, first_row = [], [], 0, 0
+        parts, identities, first, first_row, total = [], [], 0, 0, sum(sizes)
         for member in scan.by_member(job.types) if job.cache else [scan]:
             own, rows = slice(first, first + len(member.fragments)), [one.num_rows for one in member.fragments]
-            nbytes, made_here = (
-                int(job.nbytes * sum(sizes[own]) / sum(sizes)),
-                any(one.is_made_here for one in member.fragments),
-            )
+            nbytes = int(job.nbytes * sum(sizes[own]) / total)
+            made_here = any(one.is_made_here for one in member.fragments)
             for part in cut_parts(rows, sizes[own], homes[own], self.num_workers, nbytes, made_here=made_here):
                 parts.append(part.after(first, first_row))
                 identities.append(member.identity and digest(member.identity, part.rows.bounds))

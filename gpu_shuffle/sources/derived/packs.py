@@ -23,7 +23,7 @@ from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.scan import Scan, Source, TokenColumns
 from gpu_shuffle.sources.statistics import Statistics
 from gpu_shuffle.sources.tokens.best_fit import MAX_ITEMS, best_fit
-from gpu_shuffle.sources.tokens.building import open_tokens
+from gpu_shuffle.sources.tokens.cache import open_tokens
 from gpu_shuffle.sources.tokens.documents import Documents, Recipe
 from gpu_shuffle.sources.tokens.rows import TokenRows, token_scan
 from gpu_shuffle.sources.tokens.store import TokenStore

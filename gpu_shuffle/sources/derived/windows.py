@@ -18,7 +18,7 @@ from gpu_shuffle.sources.derived.memos import Memo
 from gpu_shuffle.sources.fragments import Types
 from gpu_shuffle.sources.opening import open_source
 from gpu_shuffle.sources.scan import Scan, Source, TokenColumns
-from gpu_shuffle.sources.tokens.building import is_cached, open_tokens
+from gpu_shuffle.sources.tokens.cache import is_cached, open_tokens
 from gpu_shuffle.sources.tokens.documents import Documents, Recipe
 from gpu_shuffle.sources.tokens.released import ReleasedTokens, released_key
 from gpu_shuffle.sources.tokens.rows import TokenRows, token_scan

@@ -13,7 +13,7 @@ from gpu_shuffle.common import arrow_types, caching
 from gpu_shuffle.common.digests import digest
 from gpu_shuffle.common.threads import NEVER, Stop
 from gpu_shuffle.sharing.raw_files import Folder, RawFile, as_bytes
-from gpu_shuffle.sources.tokens.building import other_tokens
+from gpu_shuffle.sources.tokens.cache import other_tokens
 from gpu_shuffle.sources.tokens.documents import Documents, id_type
 from gpu_shuffle.sources.tokens.store import Runs, Stream, TokenFile, TokenStore
 

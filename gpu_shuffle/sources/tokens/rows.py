@@ -44,10 +44,8 @@ class TokenRows(Fragment):
         yield from super().decode(request)
 
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
-        step, with_documents = (
-            max(1, min(max_rows, _PIECE_TOKENS // self._columns.length)),
-            self._needs_documents(names),
-        )
+        step = max(1, min(max_rows, _PIECE_TOKENS // self._columns.length))
+        with_documents = self._needs_documents(names)
         self._prepare(with_documents, NEVER)
         for first in range(0, self.stored_rows, step):
             rows = self._encode(self._rows[first : first + step], with_documents)

@@ -16,6 +16,8 @@ from gpu_shuffle.rows import offsets_of
 from gpu_shuffle.rows.tokens import Packing
 from gpu_shuffle.sharing.raw_files import Bytes, RawFile, as_bytes
 
+VERSION = 2
+
 
 class Stream(NamedTuple):
     """A bit stream of integers, as JSON values."""

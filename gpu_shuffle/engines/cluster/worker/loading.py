@@ -35,9 +35,8 @@ _STOP_CHECK_SECONDS = 0.05
 def load_shard(encoder: RowEncoder, for_gpu: bool, cache_dir: Path | None, task: PartTask) -> Summary:
     backend = task.open_backend(wants_gpu=for_gpu)
     scan = task.scan
-    if scan.identity and not any(
-        isinstance(one, PartitionRows) for one in scan.fragments
-    ):  # Else it is a frame already.
+    is_a_frame = any(isinstance(fragment, PartitionRows) for fragment in scan.fragments)
+    if scan.identity and not is_a_frame:
         scan = replace(scan, fragments=as_partitions(scan.fragments, encoder.types, backend))
     # With no identity it is built alone, and no other process is looked for.
     load = Load(
