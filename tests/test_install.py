@@ -21,8 +21,11 @@ PUBLIC = (
     "Stack Stratified Text TorchShufflingDataset Weighted Windows concat group join launch split statistics vocabulary"
 )
 NEED_NEWER_VERSIONS = [
-    "tests/test_docs.py::test_examples_run[distributed.md]",  # Its transformers needs a newer tokenizers.
+    # These need transformers, and that a newer tokenizers.
+    "tests/test_docs.py::test_examples_run[distributed.md]",
     "tests/test_docs.py::test_examples_run[language-models.md]",
+    "tests/sources/derived/test_packs.py::test_a_packed_batch_gives_each_token_the_loss_of_its_document_alone",
+    "tests/sources/derived/test_packs.py::test_special_tokens_go_once_around_a_document[transformers]",
     "tests/compat/test_datasets.py::test_frames_keep_types_and_nulls_and_are_writable",  # It expects pandas 3's "str".
 ]
 
