@@ -9,11 +9,14 @@ import pyarrow as pa
 
 from gpu_shuffle.backends.permutation import Permutation
 from gpu_shuffle.backends.protocol import Backend
+from gpu_shuffle.common.digests import digest
 from gpu_shuffle.orders.plan import PermutedPlan, Plan, SequentialPlan
 from gpu_shuffle.orders.schedule import Batching, even_schedule
 from gpu_shuffle.rows import Array, Vector
 from gpu_shuffle.sources.fragments import Projection
 from gpu_shuffle.sources.scan import Scan
+
+_SHARES_SHOWN = 6
 
 EpochPlanner: TypeAlias = Callable[[int, Batching], Plan]
 """From an epoch and a batching to that epoch's plan."""
@@ -49,6 +52,12 @@ class Rows(Protocol):
 
     def lengths(self, key: Hashable) -> Array:
         """Each row's length in that column, as batches have it, on `backend()`. It starts the loader, and waits."""
+
+
+def spell_shares(shares: Mapping[Any, str]) -> str:
+    """For a fingerprint. Many become a hash."""
+    items = sorted(f"{name!r}: {share}" for name, share in shares.items())
+    return f"{{{', '.join(items)}}}" if len(items) <= _SHARES_SHOWN else f"hash {digest(items)[:16]}"
 
 
 def on_current_backend(rows: Rows, positions: int, make: Callable[[Backend], EpochPlanner]) -> EpochPlanner:

@@ -16,15 +16,13 @@ from gpu_shuffle.backends.permutation import MAX_SIZE
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import checks
 from gpu_shuffle.common.digests import digest
-from gpu_shuffle.orders.base import EpochPlanner, Order, Rows
+from gpu_shuffle.orders.base import EpochPlanner, Order, Rows, spell_shares
 from gpu_shuffle.orders.indexes import stream_key
 from gpu_shuffle.orders.plan import Plan
 from gpu_shuffle.rows import Array
 from gpu_shuffle.sources.derived.concats import Concat
 from gpu_shuffle.sources.fragments import ROW
 from gpu_shuffle.sources.scan import Scan
-
-_SHARES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -86,8 +84,7 @@ class Mix(Order):
         shares = "None"
         if self.shares is not None:
             total = sum((given := self._given()).values())
-            items = sorted(f"{name!r}: {share / total}" for name, share in given.items())
-            shares = f"{{{', '.join(items)}}}" if len(items) <= _SHARES_SHOWN else f"hash {digest(items)[:16]}"
+            shares = spell_shares({name: str(share / total) for name, share in given.items()})
         return f"Mix(shares={shares}, num_samples={self.num_samples})"
 
     def planner(self, rows: Rows, seed: int) -> EpochPlanner:
@@ -96,8 +93,8 @@ class Mix(Order):
         used = [number for number, share in enumerate(shares) if share]
         bounds = pairwise(accumulate((sizes[number] for number in used), initial=0))
         leaves = [Leaf(range(*ends), stream_key(seed, n, "mix")) for n, ends in zip(used, bounds, strict=True)]
-        mixture = Mixture.of(leaves, [shares[number] for number in used])
-        sources = digest([(number, sizes[number], str(shares[number] / sum(shares))) for number in used])[:16]
+        mixture, total = Mixture.of(leaves, [shares[number] for number in used]), sum(shares)
+        sources = digest([(number, sizes[number], str(shares[number] / total)) for number in used])[:16]
         return lambda epoch, _: MixedPlan(mixture.table(epoch * size), range(size), size, sources)
 
     def _given(self) -> dict[Any, Fraction]:

@@ -9,15 +9,12 @@ from numpy.typing import NDArray
 from gpu_shuffle.backends.cpu.digests import digest_arrays
 from gpu_shuffle.backends.protocol import Backend
 from gpu_shuffle.common import arrow_types, checks
-from gpu_shuffle.common.digests import digest
-from gpu_shuffle.orders.base import EpochPlanner, Order, Rows, on_current_backend
+from gpu_shuffle.orders.base import EpochPlanner, Order, Rows, on_current_backend, spell_shares
 from gpu_shuffle.orders.classes import Classes, Shares, checked_shares
 from gpu_shuffle.orders.indexes import check_indexable, sample_count, stream_key
 from gpu_shuffle.orders.plan import IndexPlan
 from gpu_shuffle.orders.schedule import Batching
 from gpu_shuffle.rows import Array
-
-_SHARES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,7 @@ class Stratified(Order):
         # What a function returns is in the plan's digest.
         shares = "a function" if callable(self.shares) else repr(self.shares)
         if isinstance(self.shares, Mapping):
-            items = sorted(f"{label!r}: {share!r}" for label, share in self.shares.items())
-            shares = f"{{{', '.join(items)}}}" if len(items) <= _SHARES_SHOWN else f"hash {digest(items)[:16]}"
+            shares = spell_shares({label: repr(share) for label, share in self.shares.items()})
         return f"Stratified({self.column!r}, shares={shares}, num_samples={self.num_samples})"
 
     def planner(self, rows: Rows, seed: int) -> EpochPlanner:

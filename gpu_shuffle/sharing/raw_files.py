@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from gpu_shuffle.backends.cpu import spans
 from gpu_shuffle.backends.cpu.spans import Indices
-from gpu_shuffle.common import descriptors
 from gpu_shuffle.common.folders import writing_to
 from gpu_shuffle.rows import offsets_of
 
@@ -41,6 +40,10 @@ class Folder(NamedTuple):
     path: Path
     setting: str
     """The argument that names it."""
+
+    @classmethod
+    def for_temporary_files(cls, cache_dir: Path | None) -> "Folder":
+        return cls(cache_dir, "cache_dir") if cache_dir else cls(Path(tempfile.gettempdir()), "cache_dir or TMPDIR")
 
 
 class RawFile:
@@ -92,7 +95,13 @@ class RawFile:
         self.on_write(done)
 
     def read_into(self, target: Bytes, offset: int) -> None:
-        descriptors.read_into(self.descriptor, target.data, offset, self.folder.path if self.folder else "memory")
+        done = 0
+        while done < len(target):  # One read gives 2 GB at most.
+            count = os.preadv(self.descriptor, [target[done:].data], offset + done)
+            if not count:
+                where = self.folder.path if self.folder else "memory"
+                raise OSError(f"A file in {where} was cut short while in use. Make the loader again.")
+            done += count
 
     def read_spans(self, starts: Indices, sizes: Indices, target: Bytes, places: Indices) -> None:
         done = spans.read_spans(self.descriptor, starts, sizes, target, places)

@@ -242,6 +242,10 @@ class Fragment(ABC):
             return (backend.xp if backend else np).ones(count, np.bool_)
         return self.selection.mask(first, count, backend)
 
+    def row_at(self, place: int) -> int:
+        """The `_row` of the one at that place among its selected rows."""
+        return self.first_row + int(np.flatnonzero(self.mask(0, self.stored_rows))[place])
+
     def keep(self, kept: Array, backend: Backend | None = None) -> Self:
         """Only those of its rows for which `kept` is true, which is on the host or on a back end's device."""
         mask = kept

@@ -97,7 +97,7 @@ def key_projection(name: str, type: pa.DataType) -> Projection:
 
 def null_key(use: str, name: str, fragment: Fragment, place: int) -> ValueError:
     """For the one at that `place` among the fragment's selected rows."""
-    row = fragment.first_row + int(np.flatnonzero(fragment.mask(0, fragment.stored_rows))[place])
+    row = fragment.row_at(place)
     return ValueError(
         f"{use} needs a key in every row, but column {name!r} is null (None or NaN) in row {row:,}, which is in "
         f"{fragment.where}. Give such rows a key, or leave them out with filters=."

@@ -3,7 +3,6 @@
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -115,25 +114,21 @@ class ConcatTable(Table):
                 del block
 
     def locate(self, rows: Indices) -> Located:
-        return _LocatedInConcat(self, [table.locate(own) for table, own in self._by_table(rows, rows)])
+        return _LocatedInConcat(self, [table.locate(own) for table, own in self._by_table(rows)[0]])
 
     def take(self, host: Backend, rows: Indices) -> tuple[Block, Indices]:
-        numbers = np.searchsorted(self._firsts, rows, side="right").astype(np.min_scalar_type(len(self._firsts)))
-        places = np.argsort(numbers, kind="stable")  # A radix sort, for so narrow a type.
-        blocks = [
-            table.take(host, own)[0] for table, own in self._by_table(rows[places], self._firsts[numbers[places] - 1])
-        ]
-        return self.joined(host, blocks), places
+        parts, places = self._by_table(rows)
+        return self.joined(host, [table.take(host, own)[0] for table, own in parts]), places
 
     def joined(self, backend: Backend, blocks: list[Block]) -> Block:
         return replace(concatenate(backend, blocks, layout=self.layout, briefly=True), warnings=self.warnings)
 
-    def _by_table(self, rows: Indices, ascending: Indices) -> Iterator[tuple[StoredTable, Indices]]:
-        """Of rows that go through the tables in turn. `ascending` has, for each, any row of the same table."""
-        bounds = pairwise(np.asarray(ascending.searchsorted(self._firsts)))
-        for table, first, (start, stop) in zip(self.tables, self._firsts, bounds, strict=False):
-            if start < stop:
-                yield table, rows[start:stop] - first
+    def _by_table(self, rows: Indices) -> tuple[list[tuple[StoredTable, Indices]], Indices]:
+        """Each table's own numbers for those that it has, and the place among `rows` of each of those in turn."""
+        numbers = np.searchsorted(self._firsts[1:], rows, side="right").astype(np.min_scalar_type(len(self.tables)))
+        places = np.argsort(numbers, kind="stable")  # A radix sort, for so narrow a type.
+        parts = zip(self.tables, self._firsts, np.split(rows[places], np.bincount(numbers).cumsum()), strict=False)
+        return [(table, own - first) for table, first, own in parts if len(own)], places
 
 
 @dataclass(frozen=True)

@@ -123,13 +123,13 @@ class Packs(Source):
         if len(starts) > MAX_ITEMS:
             raise ValueError(f"Packs takes up to {MAX_ITEMS:,} documents. Pack the files in parts, and concat those.")
         sizes = np.minimum(np.diff(starts), length).astype(np.uint32)
-        members, bounds = best_fit(sizes, length)
+        items, bounds = best_fit(sizes, length)
         packs, kept = len(bounds) - 1, int(sizes.sum(dtype=np.int64))
         log.info(
             "%d tokens fill %.2f%% of %d packs. %d documents were too long, and %d tokens are left out.",
             *(kept, 100 * kept / (packs * length), packs, len(too_long), tokens.stream.size - kept),
         )
-        return _Plan(tokens, offsets, starts, members, bounds, length, self._trained)
+        return _Plan(tokens, offsets, starts, items, bounds, length, self._trained)
 
 
 def _names(argument: str, given: Any) -> tuple[str, ...]:
@@ -148,15 +148,15 @@ class _Plan:
     """The first token of each column of each document, and the end."""
     starts: Indices
     """The first token of each item, and the end."""
-    members: NDArray[np.uint32]
-    """The items of each pack in turn."""
+    items: NDArray[np.uint32]
+    """Those of each pack in turn."""
     bounds: Indices
     length: int
     trained: tuple[bool, ...]
 
     def spans(self, packs: range) -> tuple[Indices, Indices]:
         """The first tokens and the sizes of their items."""
-        items = self.members[self.bounds[packs.start] : self.bounds[packs.stop]].astype(np.int64)
+        items = self.items[self.bounds[packs.start] : self.bounds[packs.stop]].astype(np.int64)
         return self.starts[items], np.minimum(self.starts[items + 1] - self.starts[items], self.length)
 
     def masks(self, firsts: Indices, sizes: Indices) -> Indices:

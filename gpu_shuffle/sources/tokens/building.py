@@ -1,7 +1,6 @@
 """Tokenizing a source once: on every core, and together with the machine's other ranks."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -32,7 +31,7 @@ class _Task(NamedTuple):
 
 def tokenize(documents: Documents, cache_dir: Path | None, stop: Stop) -> tuple[TokenFile, Workspace]:
     """The file has no name. Other processes find it for as long as the workspace is open."""
-    folder = Folder(cache_dir, "cache_dir") if cache_dir else Folder(Path(tempfile.gettempdir()), "cache_dir or TMPDIR")
+    folder = Folder.for_temporary_files(cache_dir)
     tasks = _cut(documents)
     key = documents.key and digest(documents.key, VERSION, tasks)
     with Workspace.join(key, Room(0, folder), partial(Terms, len(tasks)), stop).closed_on_failure() as workspace:

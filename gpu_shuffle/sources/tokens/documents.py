@@ -101,8 +101,7 @@ class Documents:
             if number < fragment.num_rows:
                 break
             number -= fragment.num_rows
-        row = fragment.first_row + int(np.flatnonzero(fragment.mask(0, fragment.stored_rows))[number])
-        return f"row {row:,} of the source, which is in {fragment.where}"
+        return f"row {fragment.row_at(number):,} of the source, which is in {fragment.where}"
 
 
 def id_type(type: pa.DataType) -> pa.DataType:

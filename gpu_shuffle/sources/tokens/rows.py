@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_shuffle.backends.cpu.tokens import token_matrices
-from gpu_shuffle.common.threads import NEVER, Stop
+from gpu_shuffle.common.threads import Stop
 from gpu_shuffle.rows import Lists
 from gpu_shuffle.sources.fragments import ROW, DecodeRequest, Fragment, Piece, WantedTypes, numbered
 from gpu_shuffle.sources.frames.in_memory import TableSlice
@@ -34,7 +34,7 @@ class TokenRows(Fragment):
 
     @abstractmethod
     def _prepare(self, with_documents: bool, stop: Stop) -> None:
-        """Do any long work that `_encode` needs."""
+        """Do beforehand, where it can be stopped, any long work that `_encode` would."""
 
     @abstractmethod
     def _encode(self, rows: range, with_documents: bool) -> Lists: ...
@@ -46,7 +46,6 @@ class TokenRows(Fragment):
     def read_stored(self, names: Sequence[str], max_rows: int) -> Iterator[Mapping[str, pa.Array]]:
         step = max(1, min(max_rows, _PIECE_TOKENS // self._columns.length))
         with_documents = self._needs_documents(names)
-        self._prepare(with_documents, NEVER)
         for first in range(0, self.stored_rows, step):
             rows = self._encode(self._rows[first : first + step], with_documents)
             yield {name: self._column(rows, name) for name in names}
